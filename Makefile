@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: quickstart test test-oldest lint
+
+quickstart: .venv/.installed
+	$(BIN)/hf-longctx train examples/quickstart.yaml $(ARGS)
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 -q $(ARGS)
+
+# The oldest supported transformers lies in a folder of its own, ahead of the environment's.
+test-oldest: .venv/.installed-dev .venv/oldest/.installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.17.0'"
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 -q tests/models tests/checkpoints tests/training $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) -c constraints.txt torch==2.13.0
+	$(PIP) -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(PIP) -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/oldest/.installed: .venv/.installed
+	$(PIP) --upgrade --no-deps --target .venv/oldest transformers==5.17.0 huggingface_hub==1.33.0 httpx httpcore
+	touch $@
