@@ -1,0 +1,28 @@
+"""A norm fused with the residual add or the gate before it."""
+
+from torch import Tensor
+
+from hf_longctx.ops.add_norm.reference import NormArgs, dtypes, reference
+from hf_longctx.ops.backend import Backend
+from hf_longctx.ops.kernel_op import KernelOp, Outputs
+from hf_longctx.ops.tensors import check_shapes
+
+
+def add_norm(a: NormArgs, backend: Backend | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the normalised output, and the sum of `a.x` and `a.residual`."""
+    tokens = _, _, width = tuple(a.x.shape)
+    check_shapes(a, weight=(width,), bias=(width,), residual=tokens, gate=tokens)
+    if width % a.groups:
+        raise ValueError(f"groups ({a.groups}) must divide the width ({width}).")
+    y, total = op(a, backend)
+    return y, a.x if a.residual is None else total
+
+
+def outputs(a: NormArgs) -> Outputs:
+    """Without a residual the sum is x itself, so the kernels leave it empty."""
+    y_dtype, total_dtype = dtypes(a)
+    total_shape = (0, 0, 0) if a.residual is None else a.x.shape
+    return a.x.new_empty(a.x.shape, dtype=y_dtype), a.x.new_empty(total_shape, dtype=total_dtype)
+
+
+op = KernelOp("add_norm", NormArgs, results=2, outputs=outputs, reference=reference, portable=reference)

@@ -1,0 +1,27 @@
+"""Which implementation an op gets, and why."""
+
+from importlib.util import find_spec
+from typing import Literal, NamedTuple
+
+import torch
+
+Backend = Literal["triton", "cpu", "torch", "reference"]
+
+_HAS_TRITON = find_spec("triton") is not None
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str
+
+
+def choose(device: torch.device, dtype: torch.dtype) -> Choice:
+    if dtype == torch.float64:
+        return Choice("torch", "the kernels compute in float32 and the input is float64")
+    if device.type == "cpu":
+        return Choice("cpu", "the input is on the CPU")
+    if device.type != "cuda":
+        return Choice("torch", f"there are no kernels for {device.type} devices")
+    if not _HAS_TRITON:
+        return Choice("torch", "Triton is not installed")
+    return Choice("triton", "the input is on a CUDA device")

@@ -1,0 +1,61 @@
+"""Between torch's tensors and the arrays that the kernels take."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+_NATIVE = (torch.float32, torch.bool, torch.int64, torch.complex64)
+
+
+@functools.cache
+def absent(ndim: int, dtype: DTypeLike = np.float32) -> Array:
+    """Stands for an argument that was not given. A kernel tells by its size, so one compilation serves all forms."""
+    return np.zeros((0,) * ndim, dtype)
+
+
+def array(x: Tensor | None, ndim: int = 0, dtype: DTypeLike = np.float32) -> Array:
+    """In single precision, with a last axis of stride one. A view where `x` is so already."""
+    if x is None:
+        return absent(ndim, dtype)
+    if x.dtype not in _NATIVE:
+        x = x.to(torch.complex64 if x.is_complex() else torch.float32 if x.is_floating_point() else torch.int64)
+    values = x.numpy(force=True)
+    if values.strides[-1] != values.itemsize and values.shape[-1] > 1:
+        return x.contiguous().numpy(force=True)
+    return values
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
+    """Large arrays begin at a cache line. NumPy asks Linux for huge pages for them, and torch does not: with small
+    pages, first touching an output takes longer than computing it."""
+    size = math.prod(shape)
+    if size < 1 << 16:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + 16, dtype)
+    skip = -memory.ctypes.data % 64 // memory.itemsize
+    return memory[skip : skip + size].reshape(shape)
+
+
+def tensor(values: Array, dtype: torch.dtype | None = None) -> Tensor:
+    x = torch.from_numpy(values)
+    return x if dtype is None or dtype == x.dtype else x.to(dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def spans(width: int, groups: int, batch: int, workers: int, step: int) -> Array:
+    """(spans, 2): ranges that cover `width`, none across a group's edge, and enough to share evenly among workers.
+
+    They are in order, equally many in each group, and cut at multiples of `step` from its beginning.
+    """
+    group = width // groups
+    steps = -(-group // step)
+    parts = min(steps, workers // math.gcd(workers, batch * groups))
+    edges = [min(group, steps * part // parts * step) for part in range(parts + 1)]
+    return np.array([(g + low, g + high) for g in range(0, width, group) for low, high in itertools.pairwise(edges)])

@@ -1,0 +1,96 @@
+"""Compiles a kernel once, caches it on disk, and runs it on as many threads as torch uses."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import types
+
+from hf_longctx.messages import say_once
+from hf_longctx.ops.cpu.simd import swap_float_mode
+
+_WORK_PER_THREAD = 40_000  # elements; below this, waking a thread costs more than it saves
+
+# Exceptions masked, and subnormal numbers read and written as zero. A decaying state passes through them, and x86
+# takes a hundred times as long over each.
+_FLUSH_TO_ZERO = 0x9FC0
+
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_ssize_t)
+_one_launch = threading.Lock()  # not all of numba's thread pools take two launches at once
+
+
+def _compiler(function: Callable[..., Any], **options: Any) -> Any:
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True, **options)
+    except RuntimeError:  # neither the package's folder nor the user's cache is writable
+        say_once("The CPU kernels are compiled again in every process. Set NUMBA_CACHE_DIR to a writable folder.")
+        return numba.njit(function, nogil=True, error_model="numpy", **options)
+
+
+@functools.partial(_compiler, parallel=True)
+def _fan_out(callback: Any, workers: int) -> None:
+    """numba's pool is torch's own where both use OpenMP. Python threads would compete with torch's, which spin."""
+    for worker in numba.prange(workers):
+        callback(np.intp(worker))
+
+
+@_compiler
+def _set_float_mode(mode: int) -> int:
+    return swap_float_mode(mode)
+
+
+def threads_for(elements: int) -> int:
+    return max(1, min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, elements // _WORK_PER_THREAD))
+
+
+class Kernel:
+    """Decorates `function(worker, workers, *args)`, and is called as `kernel(workers, *args)`."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._dispatcher = _compiler(function, no_cfunc_wrapper=True)
+        self._compiled: dict[object, Callable[..., None]] = {}
+
+    def __call__(self, workers: int, *args: Any) -> None:
+        number = args[-1].dtype  # the last argument, an array, tells the real form from the complex one
+        if number not in self._compiled:
+            self._compiled[number] = self._dispatcher.compile((types.intp, types.intp, *map(_type_of, args)))
+        compiled, errors = self._compiled[number], []
+
+        def work(worker: int) -> None:
+            mode = _set_float_mode(_FLUSH_TO_ZERO)
+            try:
+                compiled(worker, workers, *args)
+            except BaseException as error:  # a C callback cannot raise
+                errors.append(error)
+            finally:
+                _set_float_mode(mode)
+
+        if workers == 1:  # without the pool, which a forked DataLoader worker must not touch
+            work(0)
+        else:
+            with _one_launch:
+                _launch(work, workers)
+        if errors:
+            raise errors[0]
+
+
+def _launch(work: Callable[[int], None], workers: int) -> None:
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    _fan_out(_Callback(work), workers)
+    if torch.get_num_threads() != threads:  # numba's pool sets OpenMP's count when it starts
+        torch.set_num_threads(threads)
+
+
+def _type_of(arg: Any) -> Any:
+    """Arrays of any strides, so that a kernel is compiled once and not once for each layout."""
+    if isinstance(arg, np.ndarray):
+        return types.Array(numba.from_dtype(arg.dtype), arg.ndim, "A")
+    if isinstance(arg, tuple):
+        return types.BaseTuple.from_types([_type_of(part) for part in arg], type(arg))
+    return numba.typeof(arg)

@@ -1,0 +1,254 @@
+"""A vector type for numba: `LANES` float32 or complex64 numbers, with + − × ÷.
+
+numba's own vectoriser gives up on strided rows and on loops that carry a state, so the kernels say what is a
+vector. LLVM maps this type to the registers that the machine has. Scalars mix with vectors, and so do real and
+complex ones, which lets one kernel serve both.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_REAL = ir.VectorType(_FLOAT, LANES)
+Parts = list[Any]  # LLVM values: the real part, then the imaginary one if there is one
+
+
+class _VectorType(types.Type):
+    def __init__(self, is_complex: bool) -> None:
+        self.is_complex = is_complex
+        super().__init__("complex_vector" if is_complex else "vector")
+
+
+@register_model(_VectorType)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, ir.ArrayType(_REAL, 2) if kind.is_complex else _REAL)
+
+
+def _vector_for(*kinds: Any) -> _VectorType:
+    return _VectorType(any(isinstance(k, types.Complex) or getattr(k, "is_complex", False) for k in kinds))
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
+    lanes = list(lanes)
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(lanes)), lanes))
+
+
+def _splat(builder: Any, scalar: Any, count: int = LANES) -> Any:
+    one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined), scalar, _INT(0))
+    return _shuffle(builder, one, one, [0] * count)
+
+
+def _split(context: Any, builder: Any, kind: Any, value: Any) -> Parts:
+    if isinstance(kind, _VectorType):
+        return [builder.extract_value(value, i) for i in range(2)] if kind.is_complex else [value]
+    if isinstance(kind, types.Complex):
+        value = context.cast(builder, value, kind, types.complex64)
+        return [_splat(builder, builder.extract_value(value, i)) for i in range(2)]
+    return [_splat(builder, context.cast(builder, value, kind, types.float32))]
+
+
+def _join(builder: Any, parts: Parts) -> Any:
+    return parts[0] if len(parts) == 1 else cgutils.pack_array(builder, parts)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **options)
+
+
+def _lowering(compute: Callable[..., Parts]) -> Callable[..., Any]:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = (_split(context, builder, *pair) for pair in zip(signature.args, args))
+        return _join(builder, compute(builder, *operands))
+
+    return lower
+
+
+# Arithmetic. "contract" lets a product and a sum fuse; nothing is reordered, and NaN stays NaN.
+
+_FUSE = {"flags": ("contract",)}
+
+
+def _add(builder: Any, a: Parts, b: Parts) -> Parts:
+    return [builder.fadd(x, y, **_FUSE) for x, y in zip(a, b)] + a[len(b) :] + b[len(a) :]
+
+
+def _subtract(builder: Any, a: Parts, b: Parts) -> Parts:
+    return _add(builder, a, [builder.fneg(part) for part in b])
+
+
+def _multiply(builder: Any, a: Parts, b: Parts) -> Parts:
+    products = [builder.fmul(x, y, **_FUSE) for x in a for y in b]
+    if len(products) < 4:
+        return products
+    return [builder.fsub(products[0], products[3], **_FUSE), builder.fadd(products[1], products[2], **_FUSE)]
+
+
+def _divide(builder: Any, a: Parts, b: Parts) -> Parts:
+    (divisor,) = b
+    return [builder.fdiv(part, divisor) for part in a]
+
+
+def _define_operator(name: str, compute: Callable[..., Parts]) -> None:
+    def result(a: Any, b: Any) -> Any:
+        return _vector_for(a, b) if isinstance(a, _VectorType) or isinstance(b, _VectorType) else None
+
+    for function in (getattr(operator, name), getattr(operator, f"i{name}")):
+        type_callable(function)(lambda _: result)
+        for operands in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
+            lower_builtin(function, *operands)(_lowering(compute))
+
+
+for _name, _compute in {"add": _add, "sub": _subtract, "mul": _multiply, "truediv": _divide}.items():
+    _define_operator(_name, _compute)
+
+
+@intrinsic
+def vector(_: Any, x: Any) -> Any:
+    """A scalar in every lane."""
+    return _vector_for(x)(x), _lowering(lambda builder, parts: parts)
+
+
+@intrinsic
+def real(_: Any, x: Any) -> Any:
+    return _vector_for()(x), _lowering(lambda builder, parts: parts[:1])
+
+
+@intrinsic
+def imag(_: Any, x: Any) -> Any:
+    return _vector_for()(x), _lowering(lambda builder, parts: parts[1:])
+
+
+@intrinsic
+def conj(_: Any, x: Any) -> Any:
+    return _vector_for(x)(x), _lowering(lambda builder, parts: [parts[0], *map(builder.fneg, parts[1:])])
+
+
+def _bound(comparison: str) -> Callable[..., Any]:
+    return _lowering(lambda builder, x, y: [builder.select(builder.fcmp_ordered(comparison, y[0], x[0]), y[0], x[0])])
+
+
+@intrinsic
+def at_least(_: Any, x: Any, bound: Any) -> Any:
+    return _vector_for()(x, bound), _bound(">")
+
+
+@intrinsic
+def at_most(_: Any, x: Any, bound: Any) -> Any:
+    return _vector_for()(x, bound), _bound("<")
+
+
+@intrinsic
+def low_bits_as_exponent(_: Any, x: Any) -> Any:
+    """The float whose exponent field is the lowest 8 bits of x's own representation."""
+
+    def compute(builder: Any, parts: Parts) -> Parts:
+        bits = builder.bitcast(parts[0], ir.VectorType(_INT, LANES))
+        return [builder.bitcast(builder.shl(bits, _splat(builder, _INT(23))), _REAL)]
+
+    return _vector_for()(x), _lowering(compute)
+
+
+@intrinsic
+def total(_: Any, x: Any) -> Any:
+    """The sum of the lanes, as a scalar."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name, parts = f"llvm.vector.reduce.fadd.v{LANES}f32", _split(context, builder, x, args[0])
+        sums = [_call(builder, name, _FLOAT, _FLOAT(-0.0), part, fastmath=("reassoc",)) for part in parts]
+        return cgutils.make_anonymous_struct(builder, sums) if x.is_complex else sums[0]
+
+    return (types.complex64 if x.is_complex else types.float32)(x), lower
+
+
+# Memory. An index is a tuple, is never checked, and does not wrap. A vector lies along the last axis, whose
+# stride must be one element. `count` is the number of lanes in use; the others load as zero and are not stored.
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind, index_kind = signature.args[:2]
+    index = [
+        context.cast(builder, *pair, types.intp) for pair in zip(cgutils.unpack_tuple(builder, args[1]), index_kind)
+    ]
+    return cgutils.get_item_pointer(context, builder, kind, context.make_array(kind)(context, builder, args[0]), index)
+
+
+def _masked(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any, Any]:
+    """The type of a vector as it lies in memory, its address and its mask."""
+    width = 2 if isinstance(signature.args[0].dtype, types.Complex) else 1
+    kind = ir.VectorType(_FLOAT, LANES * width)
+    lanes = ir.Constant(ir.VectorType(_INT, kind.count), [i // width for i in range(kind.count)])
+    count = _splat(builder, context.cast(builder, args[2], signature.args[2], types.int32), kind.count)
+    address = builder.bitcast(_address(context, builder, signature, args), kind.as_pointer())
+    return kind, address, builder.icmp_signed("<", lanes, count)
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any, count: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, address, mask = _masked(context, builder, signature, args)
+        value = _call(builder, f"llvm.masked.load.v{kind.count}f32.p0", kind, address, _INT(4), mask, kind(None))
+        if kind.count == LANES:
+            return value
+        return _join(builder, [_shuffle(builder, value, value, range(i, kind.count, 2)) for i in range(2)])
+
+    return _vector_for(array.dtype)(array, index, count), lower
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, count: Any, x: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind, address, mask = _masked(context, builder, signature, args)
+        value, imaginary, *_ = *_split(context, builder, x, args[3]), _REAL(None)
+        if kind.count != LANES:
+            value = _shuffle(builder, value, imaginary, (i // 2 + i % 2 * LANES for i in range(kind.count)))
+        _call(builder, f"llvm.masked.store.v{kind.count}f32.p0", ir.VoidType(), value, address, _INT(4), mask)
+
+    return types.void(array, index, count, x), lower
+
+
+@intrinsic
+def item(_: Any, array: Any, index: Any) -> Any:
+    """One element in every lane. Here the last axis may have any stride."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        scalar = builder.load(_address(context, builder, signature, args))
+        return _join(builder, _split(context, builder, array.dtype, scalar))
+
+    return _vector_for(array.dtype)(array, index), lower
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Ask for a line of memory into the second-level cache. The index may lie outside the array."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
+
+    return types.void(array, index), lower
+
+
+@intrinsic
+def swap_float_mode(_: Any, mode: Any) -> Any:
+    """Set x86's floating-point control register, and return what it held. Elsewhere this does nothing."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if not binding.get_process_triple().startswith("x86"):
+            return args[0]
+        old, new = cgutils.alloca_once(builder, _INT), cgutils.alloca_once_value(builder, args[0])
+        _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(old, cgutils.voidptr_t))
+        _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(new, cgutils.voidptr_t))
+        return builder.load(old)
+
+    return types.int32(types.int32), lower

@@ -1,0 +1,103 @@
+"""The log-probability of each target token, without a length × vocabulary matrix."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hf_longctx.ops.tensors import widen
+
+IGNORE = -100  # the label of a token that is not predicted
+
+# Logits held at a time. A GPU needs tall chunks to stay busy.
+_CPU_CHUNK_BYTES = 64 << 20
+_CHUNK_BYTES = 512 << 20
+
+
+def token_logprobs(hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size: int) -> Tensor:
+    """`hidden` is (..., width) and `targets` is (...). The result is like `targets`, with 0 for an ignored one."""
+    flat, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
+    rows = max(1, (_CPU_CHUNK_BYTES if hidden.is_cpu else _CHUNK_BYTES) // (4 * vocab_size))
+    if isinstance(head, nn.Linear) and _is_bare(head):
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+        return _linear_logprobs(flat.to(dtype), head.weight.to(dtype), wanted, rows)[0].view(targets.shape)
+
+    def chunk(states: Tensor, labels: Tensor) -> Tensor:
+        logits = widen(head(states))
+        return -F.cross_entropy(logits, labels.to(logits.device), ignore_index=IGNORE, reduction="none")
+
+    parts = [checkpoint(chunk, *part, use_reentrant=False) for part in zip(flat.split(rows), wanted.split(rows))]
+    return torch.cat(parts).view(targets.shape)
+
+
+def _is_bare(head: nn.Linear) -> bool:
+    """Whether the weight alone says what the head does. Adapters, quantisation, sharding and hooks do more."""
+    hooked = head._forward_hooks or head._forward_pre_hooks or hasattr(head, "_hf_hook")
+    return type(head) is nn.Linear and type(head.weight) is nn.Parameter and head.bias is None and not hooked
+
+
+def _chunks(targets: Tensor, rows: int) -> tuple[Tensor, ...]:
+    """Indices of the tokens that are predicted: a prompt's tokens cost nothing."""
+    return (targets != IGNORE).nonzero()[:, 0].split(rows)
+
+
+@torch.library.custom_op("hf_longctx::linear_logprobs", mutates_args=())
+def _linear_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Also returns each token's log-sum-exp, which turns its logits into probabilities in backward."""
+    logprobs, normalisers = (t.zero_() for t in _outputs(hidden))
+    buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    for index in _chunks(targets, rows):
+        logits = widen(torch.mm(hidden[index], weight.T, out=buffer[: len(index)]))
+        chosen, top = logits.gather(1, targets[index, None])[:, 0], logits.amax(1)
+        normalisers[index] = normaliser = logits.sub_(top[:, None]).exp_().sum(1).log() + top
+        logprobs[index] = chosen - normaliser
+    return logprobs, normalisers
+
+
+@torch.library.custom_op("hf_longctx::linear_logprobs_backward", mutates_args=())
+def _backward(
+    grad: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, normalisers: Tensor, rows: int, train_head: bool
+) -> tuple[Tensor, Tensor]:
+    d_hidden = hidden.new_zeros(hidden.shape)
+    d_weight = weight.new_zeros(weight.shape if train_head else 0, dtype=grad.dtype)
+    buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    for index in _chunks(targets, rows):
+        states, scale = hidden[index], -grad[index, None]
+        error = widen(torch.mm(states, weight.T, out=buffer[: len(index)])).sub_(normalisers[index, None]).exp_()
+        error[torch.arange(len(index), device=index.device), targets[index]] -= 1  # probabilities less the one-hot
+        error = error.mul_(scale).to(weight.dtype)
+        d_hidden[index] = error @ weight
+        if train_head and error.dtype == d_weight.dtype:
+            d_weight.addmm_(error.T, states)
+        elif train_head:
+            d_weight += error.T @ states  # summed in float32
+    return d_hidden, d_weight.to(weight.dtype)
+
+
+def _outputs(hidden: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(hidden.dtype, torch.float32)
+    return hidden.new_empty(hidden.shape[0], dtype=dtype), hidden.new_empty(hidden.shape[0], dtype=dtype)
+
+
+def _gradients(grad: Tensor, hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(hidden.shape), weight.new_empty(weight.shape if rest[-1] else 0)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.rows = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*tensors, output[1])
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    train_head = ctx.needs_input_grad[1]
+    d_hidden, d_weight = _backward(grad, *ctx.saved_tensors, ctx.rows, train_head)
+    return d_hidden, d_weight if train_head else None, None, None
+
+
+_linear_logprobs.register_fake(_outputs)
+_backward.register_fake(_gradients)
+_linear_logprobs.register_autograd(_differentiate, setup_context=_remember)
