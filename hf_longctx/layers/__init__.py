@@ -1,0 +1,1 @@
+"""The modules that both model families are built from."""

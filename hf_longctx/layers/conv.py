@@ -1,0 +1,23 @@
+"""The short causal convolution that precedes a scan."""
+
+import torch
+from torch import Tensor, nn
+
+from hf_longctx.ops.causal_conv.op import causal_conv
+from hf_longctx.ops.causal_conv.reference import ConvArgs
+from hf_longctx.segments import Segments
+
+
+class CausalConv(nn.Module):
+    def __init__(self, channels: int, taps: int, *, bias: bool, silu: bool = True) -> None:
+        super().__init__()
+        self.silu = silu
+        self.weight = nn.Parameter(torch.empty(channels, 1, taps))  # shaped as in a depthwise nn.Conv1d
+        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
+
+    def forward(self, x: Tensor, segments: Segments, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        weight = self.weight.squeeze(1)
+        return causal_conv(ConvArgs(x, weight, self.bias, state, segments.starts, segments.lengths, self.silu))
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, taps={self.weight.shape[2]}, silu={self.silu}"

@@ -1,0 +1,114 @@
+"""The mixers' states inside transformers' `DynamicCache`.
+
+A cache is a list of layers. On first use ours replace the stock ones, so that one kind of layer serves attention,
+windows and Mamba on every transformers version, and beam search, copying and batching work on all of them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+from hf_longctx.layers.contract import State
+from hf_longctx.messages import InputError
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far each row has been read. Tensors are batch first."""
+
+    seen: int = 0  # columns so far, padding included
+    position: Tensor | None = None  # of the next token
+    past: Tensor | None = None  # tokens of the open document; None while that is `seen` in every row
+
+    # Only where RoPE depends on length: what a refill reads (right-aligned), and the length it was last done for.
+    inputs: Tensor | None = None
+    positions: Tensor | None = None
+    rope_length: Tensor | None = None
+
+    def map(self, change: Callable[[Tensor], Tensor], names: tuple[str, ...] = ()) -> "Progress":
+        values = {name: getattr(self, name) for name in names or [field.name for field in fields(self)]}
+        return replace(self, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
+
+
+class StateLayer(DynamicLayer):
+    """One mixer's state. The first layer also holds the progress."""
+
+    def __init__(self, state: State, progress: Progress) -> None:
+        self.state, self.progress = state, progress  # the stock attributes are views of these
+
+    @property
+    def keys(self) -> Tensor | None:
+        return self.state.get("keys")
+
+    @property
+    def values(self) -> Tensor | None:
+        return self.state.get("values")
+
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self.state)
+
+    @property
+    def is_croppable(self) -> bool:
+        """Whether every token's state is still there."""
+        keys = self.keys
+        return not self.state or (keys is not None and len(self.state) == 2 and keys.shape[2] == self.progress.seen)
+
+    def get_seq_length(self) -> int:
+        return self.progress.seen
+
+    def reset(self) -> None:
+        self.state, self.progress = {}, Progress()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._map(lambda t: t[torch.as_tensor(indices, device=t.device)])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._map(lambda t: t.repeat_interleave(repeats, 0))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A negative number is how many tokens to drop, a positive one how many to keep."""
+        seen = self.progress.seen
+        dropped = min(-tokens_to_remove, seen) if tokens_to_remove <= 0 else max(seen - tokens_to_remove, 0)
+        if dropped == seen:
+            self.reset()
+        elif dropped:
+            past = self.progress.past
+            if not self.is_croppable or (past is not None and bool((past < dropped).any())):
+                raise InputError(
+                    "This cache cannot be rolled back: a recurrent state, a full window and a finished document "
+                    "keep no earlier states. Keep a copy.deepcopy of the cache at the point to return to."
+                )
+            self.state = {name: t[:, :, :-dropped] for name, t in self.state.items()}
+            progress = self.progress.map(lambda t: t - dropped, ("position", "past"))
+            progress = progress.map(lambda t: t[:, :-dropped], ("inputs", "positions"))
+            self.progress = replace(progress, seen=seen - dropped)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.state = {name: change(t) for name, t in self.state.items()}
+        self.progress = self.progress.map(change)
+
+
+def read(cache: Cache | None, layers: int) -> tuple[list[State], Progress]:
+    if cache is not None and cache.layers and isinstance(cache.layers[0], StateLayer):
+        return [layer.state for layer in cache.layers], cache.layers[0].progress
+    if cache is not None:
+        if not isinstance(cache, DynamicCache) or cache.offloading:
+            kind = "An offloaded cache" if getattr(cache, "offloading", False) else type(cache).__name__
+            raise InputError(f"{kind} is not supported. Use the default DynamicCache.")
+        if any(layer.is_initialized for layer in cache.layers):
+            raise InputError("This cache was filled by another model.")
+    return [{} for _ in range(layers)], Progress()
+
+
+def write(cache: Cache, index: int, state: State, progress: Progress) -> None:
+    """Layers are written in order."""
+    if index == 0 and not (cache.layers and isinstance(cache.layers[0], StateLayer)):
+        cache.layers = []
+    cache.layers[index : index + 1] = [StateLayer(state, Progress(progress.seen) if index else progress)]

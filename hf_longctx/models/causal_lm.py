@@ -1,0 +1,105 @@
+"""The language-model head of both families."""
+
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import MODEL_MAPPING
+from transformers.cache_utils import Cache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from hf_longctx.compat import CACHE
+from hf_longctx.models.backbone import BaseModel
+from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
+from hf_longctx.models.generation import LongCtxGenerationMixin
+from hf_longctx.ops.logprobs import IGNORE, token_logprobs
+from hf_longctx.segments import read_layout
+
+
+class CausalLM(BaseModel, LongCtxGenerationMixin):
+    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: BackboneConfig) -> None:
+        super().__init__(config)
+        self.model = MODEL_MAPPING[type(config)](config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        *,
+        cache: Cache | None = None,
+        seq_idx: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        prompt_lengths: Tensor | None = None,
+        skip_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """The backbone's arguments, and those of the loss.
+
+        The loss is the mean over predicted tokens, or their sum over `num_items_in_batch` if that is given. It
+        never builds full logits. `skip_logits` leaves them out of the output too, which is the default when
+        training with labels.
+        """
+        outputs = self.model(
+            input_ids,
+            attention_mask,
+            position_ids,
+            past_key_values,
+            inputs_embeds,
+            use_cache,
+            cache=cache,
+            seq_idx=seq_idx,
+            cu_seq_lens_q=cu_seq_lens_q,
+            prompt_lengths=prompt_lengths,
+            return_dict=True,
+            **kwargs,
+        )
+        hidden, loss, logits = outputs.last_hidden_state, None, None
+
+        targets = kwargs.get("shift_labels")
+        if targets is None and labels is not None:
+            targets = next_labels(labels, attention_mask, position_ids, seq_idx, cu_seq_lens_q)
+        if targets is not None:
+            if targets.shape != hidden.shape[:2]:
+                raise ValueError(f"The labels are {tuple(targets.shape)}, but the input is {tuple(hidden.shape[:2])}.")
+            total = -token_logprobs(hidden, self.lm_head, targets, self.config.vocab_size).sum()
+            count = kwargs.get("num_items_in_batch")
+            count = (targets != IGNORE).sum() if count is None else torch.as_tensor(count)
+            loss = total / count.to(total.device).clamp(min=1e-9)  # nothing to predict is a loss of 0
+
+        if not (self.training and loss is not None if skip_logits is None else skip_logits):
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = self.lm_head(hidden[:, kept])
+        return CausalLMOutputWithPast(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE: outputs.get(CACHE)}
+        )
+
+
+def next_labels(labels: Tensor, *boundaries: Tensor | None) -> Tensor:
+    """Each token's target: the label of the next real token, if that is in the same document."""
+    layout = read_layout(labels, *boundaries)
+    labels = layout.arrange(labels.long())
+    for unpredictable in (layout.segments.starts, layout.segments.padding()):
+        if unpredictable is not None:
+            labels = labels.masked_fill(unpredictable, IGNORE)
+    return layout.restore(F.pad(labels[:, 1:], (0, 1), value=IGNORE))
+
+
+class LongCtxForCausalLM(CausalLM):
+    config: LongCtxConfig
+
+
+class LongCtxHybridForCausalLM(CausalLM):
+    config: LongCtxHybridConfig

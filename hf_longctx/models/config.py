@@ -1,0 +1,223 @@
+"""The configs of the two families. docs/models.md describes each field."""
+
+import dataclasses
+import math
+import os
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig
+from transformers.activations import ACT2FN
+
+from hf_longctx.compat import CACHE_NAMES
+from hf_longctx.layers.block import MIXERS
+from hf_longctx.layers.rope import ROPE_TYPES
+from hf_longctx.messages import InputError, nearest, unknown
+from hf_longctx.models.stub import write_stub
+from hf_longctx.ops.attention.reference import Pattern
+
+FORMAT_VERSION = 1
+
+
+class BackboneConfig(PreTrainedConfig):
+    """What both families share. A size of 0 stands for the one that follows from the other fields."""
+
+    keys_to_ignore_at_inference: ClassVar[list[str]] = list(CACHE_NAMES)
+    attribute_map: ClassVar[dict[str, str]] = {"rms_norm_eps": "norm_eps"}
+
+    format_version: int = FORMAT_VERSION
+    vocab_size: int = 32000
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    tie_word_embeddings: bool = False
+    initializer_range: float | int = 0.02
+    use_cache: bool = True
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    norm_type: str = "rms"
+    norm_eps: float = 1e-5
+    residual_in_fp32: bool = False
+    embedding_multiplier: float | int = 1.0
+    residual_multiplier: float | int = 1.0
+    final_multiplier: float | int = 1.0
+
+    intermediate_size: int = 2048
+    hidden_act: str = "silu"
+    mlp_bias: bool = False
+
+    num_attention_heads: int = 12
+    num_key_value_heads: int = 0
+    head_dim: int = 0
+    attention_bias: bool = False
+    attention_output_bias: bool | None = None
+    attention_scale: float | int | None = None
+    attention_conv_kernel: int = 0
+    qk_norm: bool = False
+
+    max_position_embeddings: int = 2048
+    use_rope: bool = True
+    rope_parameters: dict | None = None
+    sliding_window: int | None = None
+    window_layers: list[int] | None = None
+    sink_tokens: int = 0
+
+    extension: dict | None = None  # written by extend_context
+    source_family: str | None = None  # written by from_checkpoint
+
+    if TYPE_CHECKING:
+        mixers: list[str]
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise InputError(
+                f"This model has format version {self.format_version}, and this hf_longctx reads up to "
+                f"{FORMAT_VERSION}. Upgrade hf_longctx."
+            )
+        if self.transformers_version is None:  # written by hand: a saved config may hold any tool's own keys
+            self._refuse_misspelt(kwargs)
+        self._check_positive("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if self.attention_output_bias is None:
+            self.attention_output_bias = self.attention_bias
+        self.rope_parameters = self.rope_parameters and dict(self.rope_parameters)  # transformers fills it in place
+        super().__post_init__(**kwargs)
+        self.check()
+
+    def check(self) -> None:
+        """Raise an `InputError` if the fields describe no model."""
+        if self.norm_type not in ("rms", "layer"):
+            raise unknown("norm_type", self.norm_type, ("rms", "layer"))
+        if self.hidden_act not in ACT2FN:
+            raise unknown("hidden_act", self.hidden_act, ACT2FN)
+        if "attention" not in self.mixers:
+            return
+        self._check_positive("head_dim", "num_key_value_heads", "max_position_embeddings", "sliding_window")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise InputError("num_key_value_heads must divide num_attention_heads.")
+        if self.sink_tokens < 0 or (self.sink_tokens and self.sliding_window is None):
+            raise InputError("sink_tokens must not be negative, and needs a sliding_window.")
+        if self.rope["rope_type"] not in ROPE_TYPES:
+            raise unknown("rope_type", self.rope["rope_type"], ROPE_TYPES)
+        if self.use_rope and (self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim):
+            raise InputError(f"RoPE needs an even number of a head's {self.head_dim} features, not {self.rotary_dim}.")
+
+    def validate_rope(self) -> None:
+        if self.uses_rope:  # without it, a head may have any size
+            super().validate_rope()
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        assert self.rope_parameters is not None  # transformers fills in the defaults
+        return self.rope_parameters
+
+    @property
+    def uses_rope(self) -> bool:
+        return self.use_rope and "attention" in self.mixers
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rope.get("partial_rotary_factor", 1.0))
+
+    @property
+    def context_length(self) -> int:
+        """How far the model is set up to read. Dynamic RoPE leaves `max_position_embeddings` at the trained length."""
+        return self.extension["max_length"] if self.extension else self.max_position_embeddings
+
+    def has_mlp(self, layer_idx: int) -> bool:
+        return self.intermediate_size > 0
+
+    def attention_pattern(self, layer_idx: int) -> Pattern:
+        scale = self.head_dim**-0.5 if self.attention_scale is None else float(self.attention_scale)
+        if self.sliding_window is None or (self.window_layers is not None and layer_idx not in self.window_layers):
+            return Pattern(scale)
+        return Pattern(scale, self.sliding_window, self.sink_tokens)
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        self.auto_map = write_stub(save_directory, type(self).__name__)
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Loading through the stub calls this. Were it honoured, saving would try to copy the package's source."""
+
+    def _refuse_misspelt(self, extras: dict[str, Any]) -> None:
+        fields = [field.name for field in dataclasses.fields(self)]
+        for name in extras.keys() - self.attribute_map.keys():
+            if nearest(name, fields, cutoff=0.88):
+                raise unknown("config field", name, fields)
+
+    def _check_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise InputError(f"{name} must be positive, not {value}.")
+
+
+@strict
+class LongCtxConfig(BackboneConfig):
+    """The RoPE decoder: grouped-query attention and a gated MLP in every layer."""
+
+    model_type = "longctx"
+
+    if not TYPE_CHECKING:
+
+        @property
+        def mixers(self) -> list[str]:
+            return ["attention"] * self.num_hidden_layers
+
+
+@strict
+class LongCtxHybridConfig(BackboneConfig):
+    """Mamba-1, Mamba-2 and attention layers in any order.
+
+    `mixers` names each layer's kind. With a larger `num_hidden_layers`, it is a pattern that repeats.
+    """
+
+    model_type = "longctx_hybrid"
+
+    mixers: list[str] = dataclasses.field(default_factory=lambda: ["mamba1"])
+    num_hidden_layers: int = 0
+    intermediate_size: int = 0
+    mlp_layers: list[int] | None = None
+
+    mamba_expand: float | int = 2
+    mamba_conv_kernel: int = 4
+    mamba_bias: bool = False
+    mamba_conv_bias: bool = True
+    mamba1_state_size: int = 16
+    mamba1_dt_rank: int = 0
+    mamba1_inner_norms: bool = False
+    mamba2_state_size: int = 128
+    mamba2_head_dim: int = 64
+    mamba2_groups: int = 1
+    mamba2_dt_min: float | int = 0.0
+    mamba2_dt_max: float | int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self.num_hidden_layers = self.num_hidden_layers or len(self.mixers)
+        if not self.mixers or self.num_hidden_layers % len(self.mixers):
+            raise InputError(f"{len(self.mixers)} mixers do not fill {self.num_hidden_layers} layers evenly.")
+        self.mixers = self.mixers * (self.num_hidden_layers // len(self.mixers))
+        self.mamba1_dt_rank = self.mamba1_dt_rank or math.ceil(self.hidden_size / 16)
+        super().__post_init__(**kwargs)
+
+    def check(self) -> None:
+        for kind in self.mixers:
+            if kind not in MIXERS:
+                raise unknown("mixer", kind, MIXERS)
+        self._check_positive("mamba_channels", "mamba_conv_kernel", "mamba1_state_size", "mamba1_dt_rank")
+        self._check_positive("mamba2_state_size", "mamba2_head_dim", "mamba2_groups")
+        if "mamba2" in self.mixers and self.mamba_channels % (self.mamba2_head_dim * self.mamba2_groups):
+            raise InputError(f"mamba2_head_dim × mamba2_groups must divide the {self.mamba_channels} Mamba channels.")
+        if self.mlp_layers and not (self.intermediate_size and set(self.mlp_layers) <= set(range(len(self.mixers)))):
+            raise InputError("mlp_layers must list layers of the model, and needs an intermediate_size.")
+        super().check()
+
+    @property
+    def mamba_channels(self) -> int:
+        return int(self.mamba_expand * self.hidden_size)
+
+    def has_mlp(self, layer_idx: int) -> bool:
+        return super().has_mlp(layer_idx) and (self.mlp_layers is None or layer_idx in self.mlp_layers)

@@ -1,0 +1,75 @@
+"""Where `generate` needs to know about our states."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+from transformers.generation.configuration_utils import GenerationMode
+
+from hf_longctx.compat import CACHE, CACHE_NAMES
+from hf_longctx.layers.rope import fixed_up_to
+from hf_longctx.messages import InputError
+from hf_longctx.models.config import BackboneConfig
+
+
+class LongCtxGenerationMixin(GenerationMixin):
+    config: BackboneConfig
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `generate`, with the cache under either of its names."""
+        for name in CACHE_NAMES:
+            if name in kwargs:
+                kwargs[CACHE] = kwargs.pop(name)
+        return super().generate(*args, **kwargs)
+
+    def _validate_generation_mode(self, mode: GenerationMode, config: GenerationConfig, *args: Any) -> None:
+        if config.cache_implementation not in (None, "dynamic", "dynamic_full"):
+            raise InputError(f"cache_implementation={config.cache_implementation!r} is not supported. Leave it unset.")
+        rolls_back = mode == GenerationMode.ASSISTED_GENERATION or config.is_assistant
+        if rolls_back and (obstacle := _rollback_obstacle(self.config)):
+            raise InputError(f"Assisted and prompt-lookup decoding roll the cache back, which {obstacle} rules out.")
+        super()._validate_generation_mode(mode, config, *args)
+
+    def _prefill(
+        self,
+        input_ids: Tensor,
+        generation_config: GenerationConfig,
+        model_kwargs: dict,
+        is_first_iteration: bool = True,
+    ) -> Any:
+        """Read the part of the prompt that the cache has not seen, in chunks if asked.
+
+        Unlike transformers' own, this takes chunks together with a reused prefix or with embeddings, and gives each
+        chunk its own part of the mask, so that the time stays linear in the length of the prompt.
+        """
+        cache, mask, positions = (model_kwargs.get(name) for name in (CACHE, "attention_mask", "position_ids"))
+        embedded = is_first_iteration and model_kwargs.get("inputs_embeds") is not None
+        prompt = model_kwargs["inputs_embeds"] if embedded else input_ids
+        if fixed_up_to(self.config) is not None and positions is not None:
+            model_kwargs.setdefault("prompt_lengths", (positions[:, -1] + 1).expand(len(prompt)))
+
+        # The prompt repeats the cached prefix, unless a longer mask shows that it only follows it.
+        total = max(t.shape[1] for t in (prompt, mask, positions) if t is not None)
+        unread = total - (0 if cache is None else int(cache.get_seq_length()))
+        if not 0 < unread <= prompt.shape[1]:
+            raise InputError("The prompt must hold the cached tokens and at least one more.")
+        size = generation_config.prefill_chunk_size or unread
+        if cache is None and size < unread:
+            raise InputError("prefill_chunk_size needs use_cache=True.")
+
+        for begin in range(-unread, 0, size):
+            part = slice(begin, begin + size if begin + size < 0 else None)  # counted from the end
+            pieces = {"attention_mask": mask, "position_ids": positions, "inputs_embeds": prompt if embedded else None}
+            chunk = model_kwargs | {name: whole[:, part] for name, whole in pieces.items() if whole is not None}
+            ids = input_ids if embedded else input_ids[:, part]
+            inputs = self.prepare_inputs_for_generation(ids, is_first_iteration=is_first_iteration, **chunk)
+            outputs = self(**inputs, return_dict=True)
+        return outputs
+
+
+def _rollback_obstacle(config: BackboneConfig) -> str | None:
+    if set(config.mixers) != {"attention"} or config.attention_conv_kernel:
+        return "a recurrent state"
+    if config.sliding_window is not None:
+        return "a sliding window"
+    return None if fixed_up_to(config) is None else "RoPE that depends on length"
