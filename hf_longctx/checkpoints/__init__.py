@@ -1,0 +1,1 @@
+"""Foreign checkpoints in, and stock checkpoints out."""

@@ -1,0 +1,99 @@
+"""One of our models as a plain transformers model."""
+
+import dataclasses
+import math
+from copy import deepcopy
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from hf_longctx.checkpoints.families import FAMILIES
+from hf_longctx.checkpoints.family import Family, Fields
+from hf_longctx.checkpoints.load import weights_of
+from hf_longctx.messages import InputError
+from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.models.config import BackboneConfig
+
+_BOOKKEEPING = {"extension", "source_family", "format_version", *(f.name for f in dataclasses.fields(PreTrainedConfig))}
+_ATTENTION = (
+    "num_attention",
+    "num_key",
+    "head_dim",
+    "attention_",
+    "qk_",
+    "max_position",
+    "use_rope",
+    "sliding",
+    "sink",
+)
+
+
+def to_stock(model: CausalLM, *, copy: bool = True) -> PreTrainedModel:
+    """The plain transformers model of the family that `model` came from, with the same logits.
+
+    A model that came from no stock family takes the first that fits. If a feature has no stock form, the error
+    names it. The weights are copied; `copy=False` shares them.
+    """
+    if hasattr(model, "peft_config"):
+        raise InputError("This model has an adapter. Merge it first, with merge_and_unload().")
+    if not isinstance(model, CausalLM):
+        raise InputError(f"to_stock takes one of hf_longctx's causal language models, not a {type(model).__name__}.")
+    if getattr(model.config, "quantization_config", None):
+        raise InputError("A quantised model has no stock form. Load it without a quantization_config.")
+    family, config = stock_config(model.config)
+    ours, theirs = weights_of(model, copy), {}
+    for name, parts in family.weights(model.config).items():
+        if tensors := [ours.pop(part) for part in parts if part in ours]:  # a tied head is absent
+            theirs[name] = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+    placement = {} if model.device.type == "cpu" else {"device_map": model.device}
+    stock_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    stock = stock_class.from_pretrained(None, config=config, state_dict=theirs, dtype=model.dtype, **placement)
+    stock.generation_config = deepcopy(model.generation_config)
+    stock.name_or_path = stock.config.name_or_path = model.name_or_path
+    return stock
+
+
+def stock_config(ours: BackboneConfig) -> tuple[Family, PreTrainedConfig]:
+    """A family fits if its config, read back, describes the same model."""
+    if ours.source_family in FAMILIES:
+        candidates = [FAMILIES[ours.source_family]]
+    else:
+        candidates = [family for family in FAMILIES.values() if isinstance(ours, family.config_class)]
+    misfits = []
+    for family in candidates:
+        try:
+            theirs = CONFIG_MAPPING[family.name](**deepcopy(family.their_fields(ours)))
+            wanted, kept = _meaning(ours), _meaning(family.our_config(theirs))
+        except (StrictDataclassError, InputError) as error:
+            misfits.append((math.inf, family.name, " ".join(str(error).split())))
+            continue
+        lost = [f"{name}={value!r}" for name, value in wanted.items() if name in kept and not _same(value, kept[name])]
+        if not lost:
+            return family, theirs
+        misfits.append((len(lost) + len(wanted.keys() ^ kept.keys()), family.name, ", ".join(lost)))
+    _, name, features = min(misfits)
+    windowed = "sliding_window" in features or "sink_tokens" in features
+    method = f" (set by {ours.extension['method']})" if ours.extension and windowed else ""
+    raise InputError(f"Stock {name} has no form for {features}{method}. Save the model as it is with save_pretrained.")
+
+
+def _meaning(config: BackboneConfig) -> Fields:
+    """The fields that bear on the logits of this model."""
+    layers = range(config.num_hidden_layers)
+    unused = [f"{kind}_" for kind in ("mamba1", "mamba2") if kind not in config.mixers]
+    unused += ["mamba_"] * (len(unused) == 2) + ["rope_"] * (not config.uses_rope) + ["window_layers", "mlp_layers"]
+    unused += [] if "attention" in config.mixers else _ATTENTION
+    unused += [] if config.intermediate_size else ["hidden_act", "mlp_bias"]
+    unused += ["residual_in_fp32"] * (config.dtype in (None, torch.float32))
+    fields = {f.name: getattr(config, f.name) for f in dataclasses.fields(config) if f.name not in _BOOKKEEPING}
+    fields["attention_scale"] = config.attention_pattern(0).scale
+    fields["layers with an MLP"] = [i for i in layers if config.has_mlp(i)]
+    fields["sliding_window layers"] = [i for i in layers if config.attention_pattern(i).window]
+    fields["rope_parameters"] = {"partial_rotary_factor": 1.0} | config.rope
+    return {name: value for name, value in fields.items() if not name.startswith(tuple(unused))}
+
+
+def _same(a: Any, b: Any) -> bool:
+    return math.isclose(a, b, rel_tol=1e-12) if isinstance(a, float) and isinstance(b, float) else a == b

@@ -1,0 +1,24 @@
+"""Writes a model and its tokenizer to a folder, and never over something else."""
+
+import os
+from pathlib import Path
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_longctx.messages import InputError
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is already in use. Choose another output folder; nothing was changed.")
+    parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"Cannot write {folder}: {parent} is not a writable folder.")
+
+
+def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, length: int = 0) -> None:
+    """The tokenizer is told of the new `length`, or `truncation=True` would go on cutting at the old one."""
+    model.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.model_max_length = max(tokenizer.model_max_length, length)
+        tokenizer.save_pretrained(folder)
