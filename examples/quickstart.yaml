@@ -1,0 +1,19 @@
+# SmolLM2-135M from 8,192 to 16,384 tokens, with a short LoRA run that two CPU cores can do.
+model: HuggingFaceTB/SmolLM2-135M
+max_length: 16384
+method: yarn
+
+data: builtin:python  # Python's language reference and standard library; or your own files and folders
+eval_documents: 1
+
+# PoSE: rows of 2,048 tokens take their positions from all 16,384. On a GPU, drop both lines and train at full length.
+row_length: 2048
+pose: true
+
+lora_rank: 8
+learning_rate: 1e-4
+max_steps: 24
+warmup_steps: 3
+logging_steps: 4
+save_strategy: "no"
+output_dir: runs/quickstart

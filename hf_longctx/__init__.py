@@ -1,0 +1,53 @@
+"""Long context for Hugging Face transformers. Importing this registers the models with the Auto classes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hf_longctx import ops
+from hf_longctx.checkpoints.export import to_stock
+from hf_longctx.checkpoints.load import from_checkpoint
+from hf_longctx.data.collate import PackingCollator
+from hf_longctx.data.pack import pack_dataset
+from hf_longctx.messages import InputError
+from hf_longctx.models import auto
+from hf_longctx.models.backbone import LongCtxHybridModel, LongCtxModel
+from hf_longctx.models.causal_lm import LongCtxForCausalLM, LongCtxHybridForCausalLM
+from hf_longctx.models.classifier import LongCtxForSequenceClassification, LongCtxHybridForSequenceClassification
+from hf_longctx.models.config import LongCtxConfig, LongCtxHybridConfig
+from hf_longctx.models.extension import extend_context
+
+if TYPE_CHECKING:
+    from hf_longctx.training.arguments import LongCtxTrainingArguments
+    from hf_longctx.training.trainer import LongCtxTrainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "LongCtxConfig",
+    "LongCtxForCausalLM",
+    "LongCtxForSequenceClassification",
+    "LongCtxHybridConfig",
+    "LongCtxHybridForCausalLM",
+    "LongCtxHybridForSequenceClassification",
+    "LongCtxHybridModel",
+    "LongCtxModel",
+    "LongCtxTrainer",
+    "LongCtxTrainingArguments",
+    "PackingCollator",
+    "extend_context",
+    "from_checkpoint",
+    "ops",
+    "pack_dataset",
+    "to_stock",
+]
+
+# Trainer imports datasets and peft, which a process that only serves a model should not wait for.
+_ON_FIRST_USE = {"LongCtxTrainer": "training.trainer", "LongCtxTrainingArguments": "training.arguments"}
+
+auto.register()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)

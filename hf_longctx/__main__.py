@@ -1,0 +1,3 @@
+from hf_longctx.cli import main
+
+main()

@@ -1,0 +1,30 @@
+"""The `hf-longctx` command. Each subcommand is a small file with no logic of its own."""
+
+import logging
+import sys
+
+import typer
+
+from hf_longctx.cli import train
+from hf_longctx.messages import InputError, logger
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(context_settings=train.CONTEXT, epilog=train.EPILOG)(train.train)
+
+
+@app.callback()
+def _about() -> None:
+    """Long context for Hugging Face transformers."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    handler = logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="hf-longctx")
+    except (InputError, OSError) as error:
+        print("Error:", *str(error).split(), file=sys.stderr)
+        sys.exit(1)
+    finally:
+        logger.removeHandler(handler)

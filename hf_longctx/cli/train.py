@@ -1,0 +1,41 @@
+"""`hf-longctx train`."""
+
+import dataclasses
+from pathlib import Path
+
+import typer
+
+from hf_longctx.cli.report import JsonFlag, Report, print_table, report
+from hf_longctx.training.recipe import Recipe
+
+CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
+EPILOG = "\n".join(
+    ["\b", "Settings, as recipe keys or as flags:"]
+    + [f"  --{field.name:<17} {field.metadata['help']}" for field in dataclasses.fields(Recipe)]
+    + [f"  --{'output_dir':<17} A new or empty folder for the model.", "  and all of transformers' TrainingArguments."]
+)
+
+
+def train(context: typer.Context, as_json: JsonFlag = False) -> None:
+    """Extend and fine-tune a model, or train a new one.
+
+    \b
+    hf-longctx train [RECIPE.yaml] [--setting value ...]
+    """
+    from hf_longctx.training.job import run_recipe
+    from hf_longctx.training.settings import read_settings
+
+    flags = list(context.args)
+    path = Path(flags.pop(0)) if flags and not flags[0].startswith("-") else None
+    report(lambda: run_recipe(*read_settings(path, flags)), _show, as_json)
+
+
+def _show(result: Report) -> None:
+    if ranges := result["perplexity"]:
+        stages = [stage for stage in ("before", "extended", "after") if stage in ranges[0]]
+        rows = [
+            [f"{row['begin']:,}–{row['end']:,}", f"{row['tokens']:,}", *(f"{row[stage]:,.2f}" for stage in stages)]
+            for row in ranges
+        ]
+        print_table("Held-out perplexity by position", ["positions", "tokens", *stages], rows)
+    print(f"Saved the model and its tokenizer in {result['output_dir']}")

@@ -1,0 +1,1 @@
+"""Fine-tuning with `Trainer`, from Python or from a recipe."""

@@ -1,0 +1,114 @@
+"""Reads a YAML recipe and command-line flags into a `Recipe` and training arguments. Flags win."""
+
+import argparse
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from transformers import HfArgumentParser
+
+from hf_longctx.messages import InputError, unknown
+from hf_longctx.training.arguments import LongCtxTrainingArguments
+from hf_longctx.training.recipe import Recipe
+
+_MAPPINGS = ("architecture", "method_params")
+_MOST_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """A repeated key is an error: YAML would keep the last in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [_setting_name(key.value) for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if names[index] in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-4 as a string.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(re.sub(r"^argument --(\w+)\S*:", r"\1:", message) + ".")
+
+
+def read_settings(path: Path | None, flags: Sequence[str] = ()) -> tuple[Recipe, LongCtxTrainingArguments]:
+    parser = _Parser((Recipe, LongCtxTrainingArguments), allow_abbrev=False, add_help=False)
+    actions = {action.dest: action for action in reversed(parser._actions)}  # a --no_x twin comes second
+    for name in _MAPPINGS:
+        actions[name].type = str
+    for flag in flags:
+        if flag.startswith("--") and (name := flag.split("=")[0]) not in parser._option_string_actions:
+            raise unknown("flag", name, [f"--{known}" for known in actions])
+
+    # A recipe's values go through the same parser as flags, so that both are checked alike.
+    values = argparse.Namespace()
+    for key, value in ({} if path is None else _read_file(path)).items():
+        name = _setting_name(key)
+        if name not in actions:
+            raise unknown("recipe key", key, actions)
+        if value is not None:
+            _parse(parser, _as_flags(name, value, actions[name]), values)
+    _parse(parser, flags, values)
+    for name in _MAPPINGS:
+        if (text := getattr(values, name)) is not None:
+            setattr(values, name, _mapping(text, name))
+    if not values.output_dir:
+        raise InputError("Give an output_dir for the trained model.")
+
+    def build(kind: Any) -> Any:
+        return kind(**{f.name: getattr(values, f.name) for f in dataclasses.fields(kind) if f.init})
+
+    try:
+        return build(Recipe), build(LongCtxTrainingArguments)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def _setting_name(key: object) -> str:
+    return str(key).lower().replace("-", "_")
+
+
+def _parse(parser: _Parser, flags: Sequence[str], values: argparse.Namespace) -> None:
+    if extra := parser.parse_known_args(flags, values)[1]:
+        raise InputError(f"Unexpected argument {extra[0]!r}.")
+
+
+def _as_flags(name: str, value: Any, action: argparse.Action) -> list[str]:
+    if isinstance(value, list):
+        if action.nargs != "+" and len(value) > 1:
+            raise InputError(f"{name} takes one value, not a list.")
+        return [f"--{name}", *map(str, value)] if value or action.nargs != "+" else []
+    if isinstance(value, bool) and action.choices:  # YAML reads the strategy `no` as false
+        value = "yes" if value else "no"
+    if isinstance(value, float) and value.is_integer() and action.type is int:
+        value = int(value)
+    return [f"--{name}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
+
+
+def _read_file(path: Path) -> dict[Any, Any]:
+    if not path.is_file():
+        raise InputError(f"There is no recipe file {path}.")
+    if path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path} is over 1 MiB, which is too large for a recipe.")
+    return _mapping(path.read_bytes(), str(path))
+
+
+def _mapping(text: str | bytes, where: str) -> dict[Any, Any]:
+    try:
+        value = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{where} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+    if value is not None and not isinstance(value, dict):
+        raise InputError(f"{where} must hold `key: value` pairs.")
+    return value or {}
