@@ -22,6 +22,8 @@ def choose(device: torch.device, dtype: torch.dtype) -> Choice:
         return Choice("cpu", "the input is on the CPU")
     if device.type != "cuda":
         return Choice("torch", f"there are no kernels for {device.type} devices")
+    if torch.version.hip:
+        return Choice("torch", "the Triton kernels are for NVIDIA GPUs")
     if not _HAS_TRITON:
         return Choice("torch", "Triton is not installed")
     return Choice("triton", "the input is on a CUDA device")

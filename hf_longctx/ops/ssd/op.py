@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from hf_longctx.messages import say_once
 from hf_longctx.ops.backend import Backend
 from hf_longctx.ops.kernel_op import KernelOp, Outputs
 from hf_longctx.ops.ssd.portable import portable
 from hf_longctx.ops.ssd.reference import SSDArgs, reference
 from hf_longctx.ops.tensors import check_shapes
+
+_LARGEST_STATE = 256
 
 
 def ssd(a: SSDArgs, backend: Backend | None = None) -> tuple[Tensor, Tensor]:
@@ -19,6 +22,10 @@ def ssd(a: SSDArgs, backend: Backend | None = None) -> tuple[Tensor, Tensor]:
     check_shapes(a, state=(batch, heads, width, size), starts=(batch, length))
     if heads % groups or length == 0:
         raise ValueError(f"SSD needs a token or more, and groups ({groups}) that divide heads ({heads}).")
+    if backend is None and a.x.is_cuda and size > _LARGEST_STATE:
+        backend = "torch"
+        if not torch.compiler.is_compiling():
+            say_once(f"Using the slower torch path for SSD: the CUDA kernel holds states of up to {_LARGEST_STATE}.")
     y, state = op(a, backend)
     return y, state
 

@@ -1,0 +1,112 @@
+"""The norms on CUDA. A tile is some rows of one group, each whole, so every value is read once."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hf_longctx.ops.add_norm.op import outputs
+from hf_longctx.ops.add_norm.reference import NormArgs
+from hf_longctx.ops.gpu.maths import silu, silu_slope
+from hf_longctx.ops.gpu.memory import Value, block, in_groups, launch, load, program, store
+from hf_longctx.ops.kernel_op import Gradients, Outputs
+
+_ELEMENTS = 1024  # in a tile, at least
+_PROGRAMS = 512  # in backward, each with its own part of the weight's gradient
+
+
+def forward(args: NormArgs) -> Outputs:
+    (a, tiles, tile), (y, summed) = _prepare(args), outputs(args)
+    results = (in_groups(t, 2, args.groups) for t in (y, None if a.residual is None else summed))
+    launch(_forward, (tiles, args.groups), a, *results, **tile)
+    return y, summed
+
+
+def backward(args: NormArgs, d_y: Tensor, d_sum: Tensor) -> Gradients:
+    a, tiles, tile = _prepare(args)
+    given = (in_groups(t, 2, args.groups) for t in (d_y, None if a.residual is None else d_sum))
+    grads = {
+        name: None if (t := getattr(a, name)) is None else t.new_empty(t.shape) for name in ("x", "residual", "gate")
+    }
+    sums = a.x.new_empty((2, min(tiles, _PROGRAMS), *a.weight.shape), dtype=torch.float32)
+    launch(_backward, (sums.shape[1], args.groups), a, *given, *grads.values(), sums, tiles, **tile)
+    d_weight, d_bias = (part.sum(0).flatten() for part in sums)
+    return {name: t.flatten(2) for name, t in grads.items() if t is not None} | {"weight": d_weight, "bias": d_bias}
+
+
+def _prepare(a: NormArgs) -> tuple[Any, int, dict[str, int]]:
+    grouped = [in_groups(t, -1, a.groups) for t in a[:5]]
+    width = triton.next_power_of_2(a.x.shape[2] // a.groups)
+    rows = max(1, _ELEMENTS // width)
+    tile = {"R": rows, "W": width, "num_warps": block(width // 256, 16, 4)}
+    return NormArgs(*grouped, *a[5:])._replace(eps=float(a.eps)), triton.cdiv(a.x.shape[0] * a.x.shape[1], rows), tile
+
+
+@triton.jit
+def _place(a: Value, tile: Value, R: tl.constexpr, W: tl.constexpr) -> Value:
+    rows = tl.cast(tile, tl.int64) * R + tl.arange(0, R)[:, None]
+    return rows // a.x.shape[1], rows % a.x.shape[1], program(1), tl.arange(0, W)[None, :]
+
+
+@triton.jit
+def _mean(a: Value, x: Value) -> Value:
+    return tl.sum(x, 1, keep_dims=True) / a.x.shape[3]
+
+
+@triton.jit
+def _standardise(a: Value, here: Value) -> Value:
+    """The sum, its gated and normalised form, and the factor that normalised it."""
+    summed = load(a.x, here) if a.residual is None else load(a.x, here) + load(a.residual, here)
+    value = summed if a.gate is None else summed * silu(load(a.gate, here))
+    if a.center:
+        value = tl.where(here[3] < a.x.shape[3], value - _mean(a, value), 0.0)
+    scale = tl.where(here[0] < a.x.shape[0], tl.rsqrt(_mean(a, value * value) + a.eps), 0.0)
+    return summed, value * scale, scale
+
+
+@triton.jit
+def _forward(a: Value, y: Value, total: Value, R: tl.constexpr, W: tl.constexpr) -> None:
+    here = _place(a, program(0), R, W)
+    summed, normed, _ = _standardise(a, here)
+    out = normed * load(a.weight, (here[2], here[3]))
+    store(y, here, out if a.bias is None else out + load(a.bias, (here[2], here[3])))
+    if total is not None:
+        store(total, here, summed)
+
+
+@triton.jit
+def _backward(
+    a: Value,
+    d_y: Value,
+    d_sum: Value,
+    d_x: Value,
+    d_residual: Value,
+    d_gate: Value,
+    sums: Value,
+    tiles: Value,
+    R: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    group, c = program(1), tl.arange(0, W)[None, :]
+    d_weight, d_bias = tl.zeros((R, W), tl.float32), tl.zeros((R, W), tl.float32)
+    for tile in range(program(0), tiles, sums.shape[1]):
+        here = _place(a, tile, R, W)
+        summed, normed, scale = _standardise(a, here)
+        d_out = load(d_y, here)
+        d_weight, d_bias, d_normed = d_weight + d_out * normed, d_bias + d_out, d_out * load(a.weight, (group, c))
+        d_value = d_normed - normed * _mean(a, d_normed * normed)
+        if a.center:
+            d_value -= _mean(a, d_normed)
+        d_value *= scale
+        if a.gate is not None:
+            gate = load(a.gate, here)
+            store(d_gate, here, d_value * summed * silu_slope(gate))
+            d_value *= silu(gate)
+        if a.residual is not None:
+            d_value += load(d_sum, here)
+            store(d_residual, here, d_value)
+        store(d_x, here, d_value)
+    store(sums, (0, program(0), group, c), tl.sum(d_weight, 0, keep_dims=True))
+    store(sums, (1, program(0), group, c), tl.sum(d_bias, 0, keep_dims=True))
