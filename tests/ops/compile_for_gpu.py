@@ -46,7 +46,9 @@ def usage(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+        text = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True
+        )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
     atomic = bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"]))
     return {"registers": registers, "spilled": stack, "shared": compiled.metadata.shared, "atomic": atomic}

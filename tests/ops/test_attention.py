@@ -47,7 +47,9 @@ def test_packed_rows_take_one_launch_where_there_is_flash(pattern, monkeypatch):
         document, behind = torch.bucketize(token, cu_q, right=True), token[:, None] - token
         mask = (document[:, None] == document) & (behind >= -window_size[1]) & (behind <= window_size[0] % len(q))
         heads = (t.transpose(0, 1) for t in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+        return torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(
+            0, 1
+        )
 
     kernel = real if DEVICE == "cuda" else stand_in
     monkeypatch.setattr(sdpa, "varlen_attn", lambda *args, **kwargs: calls.append(1) or kernel(*args, **kwargs))

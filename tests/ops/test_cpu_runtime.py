@@ -63,10 +63,15 @@ print("same")
 
 def test_a_read_only_install_caches_elsewhere_or_says_so(tmp_path):
     """A file in the place of each cache folder stops root from writing too."""
-    package = shutil.copytree(ROOT / "hf_longctx", tmp_path / "hf_longctx", ignore=shutil.ignore_patterns("__pycache__"))
+    package = shutil.copytree(
+        ROOT / "hf_longctx", tmp_path / "hf_longctx", ignore=shutil.ignore_patterns("__pycache__")
+    )
     for folder in [package, *(path for path in package.rglob("*") if path.is_dir())]:
         (folder / "__pycache__").touch()
-    code = _NORM + "run(); from hf_longctx.ops.add_norm.cpu import _forward as f; print(len(f._dispatcher.stats.cache_hits))"
+    code = (
+        _NORM
+        + "run(); from hf_longctx.ops.add_norm.cpu import _forward as f; print(len(f._dispatcher.stats.cache_hits))"
+    )
     writable = {"XDG_CACHE_HOME": str(tmp_path / "home"), "HOME": str(tmp_path / "home"), "NUMBA_CACHE_DIR": ""}
     assert [python(code, env=writable, cwd=tmp_path).stdout.strip() for _ in range(2)] == ["0", "1"]
     nowhere = dict.fromkeys(["XDG_CACHE_HOME", "HOME"], str(package / "__pycache__")) | {"NUMBA_CACHE_DIR": ""}

@@ -14,7 +14,9 @@ def test_every_kernel_compiles_and_fits(architecture):
     builds = [json.loads(line) for line in python(code, env={"TRITON_INTERPRET": "0"}).stdout.splitlines()]
 
     sources = (ROOT / "hf_longctx" / "ops").glob("*/triton.py")
-    launched = {(path.parent.name, name) for path in sources for name in re.findall(r"launch\(\s*(\w+),", path.read_text())}
+    launched = {
+        (path.parent.name, name) for path in sources for name in re.findall(r"launch\(\s*(\w+),", path.read_text())
+    }
     assert len(launched) >= 12 and launched <= {(build["op"], build["kernel"]) for build in builds}
     for build in builds:
         assert not build["atomic"], build

@@ -51,7 +51,9 @@ def inputs(number, B_form, C_form):
 @pytest.mark.parametrize("number", [torch.float32, torch.complex64], ids=["real", "complex"])
 def test_every_form(number, B_form, C_form, backend, device):
     given = {name: t.to(device).requires_grad_() for name, t in inputs(number, B_form, C_form).items()}
-    exact = {name: t.detach().to(torch.promote_types(t.dtype, torch.float64)).requires_grad_() for name, t in given.items()}
+    exact = {
+        name: t.detach().to(torch.promote_types(t.dtype, torch.float64)).requires_grad_() for name, t in given.items()
+    }
     seq_idx = (torch.arange(LENGTH) // torch.tensor([[9], [99]])).to(device)
     found = selective_scan_fn(**given, delta_softplus=True, return_last_state=True, seq_idx=seq_idx, backend=backend)
     wanted = formula(**exact, seq_idx=seq_idx)

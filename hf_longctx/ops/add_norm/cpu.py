@@ -37,7 +37,8 @@ def backward(args: NormArgs, d_y: Tensor, d_sum: Tensor) -> Gradients:
 
 def _prepare(a: NormArgs) -> Any:
     arrays: list[Any] = [array(a.x), array(a.weight), array(a.bias, 1), array(a.residual, 3), array(a.gate, 3)]
-    return NormArgs(*[*arrays, float(a.eps), int(a.groups), bool(a.center)])
+    arrays += [float(a.eps), int(a.groups), bool(a.center)]
+    return NormArgs(*arrays)
 
 
 @inline

@@ -37,11 +37,11 @@ def backward(args: NormArgs, d_y: Tensor, d_sum: Tensor) -> Gradients:
 
 
 def _prepare(a: NormArgs) -> tuple[Any, int, dict[str, int]]:
-    grouped = [in_groups(t, -1, a.groups) for t in a[:5]]
+    grouped = {name: in_groups(t, -1, a.groups) for name, t in a._asdict().items() if isinstance(t, Tensor)}
     width = triton.next_power_of_2(a.x.shape[2] // a.groups)
     rows = max(1, _ELEMENTS // width)
     tile = {"R": rows, "W": width, "num_warps": block(width // 256, 16, 4)}
-    return NormArgs(*grouped, *a[5:])._replace(eps=float(a.eps)), triton.cdiv(a.x.shape[0] * a.x.shape[1], rows), tile
+    return a._replace(**grouped, eps=float(a.eps)), triton.cdiv(a.x.shape[0] * a.x.shape[1], rows), tile
 
 
 @triton.jit

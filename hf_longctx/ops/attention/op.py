@@ -40,7 +40,7 @@ def attention(
             say_once("Attention runs a document at a time: its one-launch kernel needs bf16 or fp16, and sm_80.")
         if pattern.window is None and not compiling:
             documents = zip(*(_flat(t)[None].split(segments.sizes(), 1) for t in (q, k, v)))
-            out = torch.cat([_causal(*document, pattern.scale) for document in documents], 1)
+            out = torch.cat([_causal(pattern.scale, *document) for document in documents], 1)
             return out[0].unflatten(0, (batch, length)).transpose(1, 2)
 
     if length == 1 and whole_rows:  # decoding
@@ -56,6 +56,6 @@ def _flat(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(0, 1)
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def _causal(scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One document, as (1, length, heads, d)."""
     return fused.sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, causal=True).transpose(1, 2)

@@ -83,7 +83,6 @@ def tiled(
     return out
 
 
-@torch.library.custom_op("hf_longctx::attention_backward", mutates_args=())
 def _backward(
     grad: Tensor, qkv: list[Tensor], starts: Tensor | None, past: Tensor | None, scale: float, window: int, sinks: int
 ) -> list[Tensor]:
@@ -94,6 +93,9 @@ def _backward(
         for total, part in zip(tile.read(*sums), pull_back(grad[tile.row, :, tile.queries])):
             total += part
     return [total.to(t.dtype) for total, t in zip(sums, qkv)]
+
+
+_backward_op = torch.library.custom_op("hf_longctx::attention_backward", _backward, mutates_args=())
 
 
 def _output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
@@ -107,9 +109,11 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     *qkv, starts, past = ctx.saved_tensors
-    return *_backward(grad, qkv, starts, past, *ctx.pattern), None, None, None, None, None
+    # Only tracing needs the op. Inside one, `vjp` fails under a dispatch mode such as FlopCounterMode.
+    backward = _backward if type(grad) is Tensor else _backward_op
+    return *backward(grad, qkv, starts, past, *ctx.pattern), None, None, None, None, None
 
 
 tiled.register_fake(_output)
-_backward.register_fake(lambda grad, qkv, *_: [t.new_empty(t.shape) for t in qkv])
+_backward_op.register_fake(lambda grad, qkv, *_: [t.new_empty(t.shape) for t in qkv])
 tiled.register_autograd(_differentiate, setup_context=_remember)

@@ -20,7 +20,7 @@ def absent(ndim: int, dtype: DTypeLike = np.float32) -> Array:
     return np.zeros((0,) * ndim, dtype)
 
 
-def array(x: Tensor | None, ndim: int = 0, dtype: DTypeLike = np.float32) -> Array:
+def array(x: Tensor | None, ndim: int = 0, dtype: type = np.float32) -> Array:
     """In single precision, with a last axis of stride one. A view where `x` is so already."""
     if x is None:
         return absent(ndim, dtype)

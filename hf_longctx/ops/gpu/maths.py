@@ -89,10 +89,9 @@ def recurrence(decay: Value, drive: Value, REVERSE: tl.constexpr = False) -> Val
     """h ← decay·h + drive down the rows of a tile, from zero."""
     if len(decay) == 2:
         _, _, real, imaginary = tl.associative_scan((decay[0], decay[1], drive[0], drive[1]), 0, _complex_step, REVERSE)
-        h = real, imaginary
     else:
-        h = (tl.associative_scan((decay[0], drive[0]), 0, _real_step, REVERSE)[1],)
-    return h
+        _, real = tl.associative_scan((decay[0], drive[0]), 0, _real_step, REVERSE)
+    return (real, imaginary) if len(decay) == 2 else (real,)
 
 
 @triton.jit

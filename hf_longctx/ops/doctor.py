@@ -1,0 +1,57 @@
+"""What is installed, which backend each op gets on a device, and whether it computes the right thing there."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from hf_longctx.ops.attention.op import attention
+from hf_longctx.ops.attention.reference import Pattern, reference
+from hf_longctx.ops.attention.sdpa import has_flash
+from hf_longctx.ops.backend import choose
+from hf_longctx.ops.check import OPS, TOLERANCE, Sampler, errors, relative_error
+from hf_longctx.segments import Segments
+
+_PACKAGES = ("hf_longctx", "torch", "transformers", "numba", "triton", "accelerate", "datasets", "peft", "trl")
+
+
+def versions() -> dict[str, str | None]:
+    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
+    return {"python": platform.python_version()} | {
+        name: found.version if found else None for name, found in installed.items()
+    }
+
+
+def diagnose(device: torch.device) -> dict[str, Any]:
+    dtypes = (torch.float32, torch.bfloat16)
+    checks = [
+        _check(name, Sampler(device=device, dtype=dtype, width=32)) for name in (*OPS, "attention") for dtype in dtypes
+    ]
+    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    name = {"cuda": torch.cuda.get_device_name, "cpu": lambda _: cpu}.get(device.type, str)(device)
+    return {"versions": versions(), "device": name, "ops": checks, "ok": all(check["ok"] for check in checks)}
+
+
+def _check(name: str, sampler: Sampler) -> dict[str, Any]:
+    backend, reason = map(str, choose(torch.device(sampler.device), sampler.dtype))
+    if name == "attention":
+        one_launch = has_flash(sampler.tokens(sampler.width))
+        backend = "varlen" if one_launch else "sdpa"
+        reason = "all documents in one launch" if one_launch else "one launch needs half precision on sm_80 or later"
+    result = {"op": name, "dtype": str(sampler.dtype).removeprefix("torch."), "backend": backend, "reason": reason}
+    try:
+        error = max(errors(name, getattr(sampler, name)()).values()) if name in OPS else _attention_error(sampler)
+    except Exception as fault:  # whatever a compiler or a driver raises is the finding
+        return result | {"ok": False, "error": None, "fault": f"{type(fault).__name__}: {fault}"}
+    if error <= TOLERANCE[sampler.dtype]:
+        return result | {"ok": True, "error": error, "fault": None}
+    return result | {"ok": False, "error": None, "fault": f"a relative error of {error:.1e}"}
+
+
+def _attention_error(sampler: Sampler) -> float:
+    qkv = [sampler.tokens(heads, sampler.width).transpose(1, 2) for heads in (4, 2, 2)]
+    segments, pattern = Segments(sampler.batch, sampler.length, sampler.starts()), Pattern(0.2)
+    q, k, v = (t.cpu().double() for t in qkv)
+    wanted = reference(q, k, v, segments.to(q.device), pattern)
+    return relative_error(attention(qkv[0], qkv[1], qkv[2], segments, pattern), wanted)
