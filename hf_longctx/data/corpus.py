@@ -1,44 +1,180 @@
-"""Files as a memory-mapped, cached data set of token ids."""
+"""A source as a data set of token ids: memory-mapped and cached, or streamed."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+import inspect
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_longctx.data.read import read_documents
-from hf_longctx.messages import InputError
+from hf_longctx.data import encode, read, shapes, template, turns
+from hf_longctx.data.encode import Encoder
+from hf_longctx.data.shapes import Chat, Completion, Example, Preference, Text, recognise
+from hf_longctx.data.sources import Source, as_source
+from hf_longctx.messages import InputError, logger
+from hf_longctx.ops.logprobs import IGNORE
 
-if TYPE_CHECKING:
-    from datasets import Dataset
+Objective = Literal["pretrain", "sft", "dpo"]
+Row = dict[str, Any]
+
+LEFT_OUT = {"bad": "are faulty", "rejected": "are marked label: false", "empty": "have nothing to supervise"}
+_BATCH = 64
 
 
-def tokenize_files(files: Sequence[Path], tokenizer: PreTrainedTokenizerBase, text_field: str = "text") -> "Dataset":
-    """One row of `input_ids` per document, closed by the end token.
+@dataclass(frozen=True)
+class Corpus:
+    documents: Any  # a Dataset or an IterableDataset
+    shapes: Counter[str]  # of the records; empty for a stream, as is the next
+    left_out: Counter[str]
 
-    The spelling of a control token inside a document stays text.
+
+def load_documents(
+    source: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    objective: Objective = "sft",
+    columns: Mapping[str, str] | None = None,
+    skip_bad_rows: bool = False,
+    streaming: bool = False,
+) -> Any:
+    """Read and tokenise a file, a folder, a Hub data set or a `datasets` object, in any shape of docs/data.md.
+
+    The rows have `input_ids`, `labels` and `is_chat`, ready for `pack_dataset`. Under "sft" only answers are labels,
+    and under "pretrain" every token is. Under "dpo" they have `prompt_ids`, `chosen_ids` and `rejected_ids`.
+    The log counts the records that were left out.
     """
+    source = as_source(source, columns).open(streaming)
+    return load_corpus(source, tokenizer, objective, skip_bad_rows, streaming).documents
+
+
+def load_corpus(
+    source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objective, skip: bool, streaming: bool = False
+) -> Corpus:
     import datasets
 
-    def documents(versions: tuple[tuple[str, int, int], ...]) -> Iterator[dict[str, str]]:
-        found = False
-        for name, _, _ in versions:
-            for text in read_documents(Path(name), text_field):
-                found = True
-                yield {"text": text}
-        if not found:
-            raise InputError(f"There is no text in {files[0]}{' or the other files' if len(files) > 1 else ''}.")
+    if objective not in ("pretrain", "sft", "dpo"):
+        raise InputError(f"objective must be pretrain, sft or dpo, not {objective!r}.")
+    ids, word = datasets.List(datasets.Value("int32")), datasets.Value("string")
+    columns = {"input_ids": ids, "labels": ids, "is_chat": datasets.Value("bool")}
+    columns = dict.fromkeys(("prompt_ids", "chosen_ids", "rejected_ids"), ids) if objective == "dpo" else columns
 
-    def encode(texts: list[str]) -> dict[str, list[list[int]]]:
-        rows = tokenizer(texts, split_special_tokens=True, return_attention_mask=False, verbose=False)["input_ids"]
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        return {"input_ids": [ids if ids[-1:] == end else ids + end for ids in rows]}
+    def rows() -> Iterator[Row]:
+        return _rows(source, Encoder(tokenizer), objective, skip)
 
-    versions = tuple((str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files)
-    try:  # the versions are part of the cache's key, so a changed file is read again
-        texts = datasets.Dataset.from_generator(documents, gen_kwargs={"versions": versions}, writer_batch_size=64)
+    def stream() -> Iterator[Row]:
+        left_out: Counter[str] = Counter()
+        for row in rows():
+            left_out[row["left_out"]] += 1
+            if not row["left_out"]:
+                yield {name: row[name] for name in columns}
+        _report(source, left_out)
+
+    if streaming or isinstance(source.path, datasets.IterableDataset):
+        return Corpus(datasets.IterableDataset.from_generator(stream, datasets.Features(columns)), Counter(), Counter())
+
+    # Records that are left out stay in the cache as empty rows, so that they are counted on every use.
+    features = datasets.Features(columns | {"shape": word, "left_out": word})
+    files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
+    vocabulary = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
+    code = [inspect.getsource(module) for module in (encode, read, shapes, template, turns, inspect.getmodule(_rows))]  # type: ignore[arg-type]
+    identity = files or getattr(source.path, "_fingerprint", source.path)
+    key = datasets.fingerprint.Hasher.hash((identity, source.columns, vocabulary, objective, skip, code))
+    try:
+        table = datasets.Dataset.from_generator(
+            lambda: (dict.fromkeys(columns) | row for row in rows()),
+            features,
+            fingerprint=key,
+            writer_batch_size=_BATCH,
+        )
     except datasets.exceptions.DatasetGenerationError as error:
         raise error.__cause__ or error from None
-    features = datasets.Features({"input_ids": datasets.List(datasets.Value("int32"))})
-    options = {"batched": True, "batch_size": 64, "features": features, "desc": "Tokenising"}
-    return texts.map(encode, input_columns="text", remove_columns="text", **options)
+    notes = table.with_format("arrow")
+    found, left_out = (
+        Counter({e["values"]: e["counts"] for e in notes[n].value_counts().to_pylist()}) for n in ("shape", "left_out")
+    )
+    if _report(source, left_out):
+        table = table.filter(lambda notes: [not note for note in notes], input_columns="left_out", batched=True)
+    del found[""], left_out[""]
+    return Corpus(table.select_columns(list(columns)), found, left_out)
+
+
+def examples(source: Source, skip: bool = False) -> Iterator[tuple[str, str, Example | str]]:
+    """Each record's place, shape and example. In place of an example may stand a key of `LEFT_OUT`."""
+    for where, record in source.records():
+        try:
+            if isinstance(record, InputError):
+                raise record
+            shape, example = recognise(record, source.columns)
+            _check_characters(example)
+        except InputError as error:
+            yield where, "", _fault(where, error, skip)
+        else:
+            blank = isinstance(example, Text) and not example.text.strip()
+            yield where, shape, "rejected" if example is None else "empty" if blank else example
+
+
+def _check_characters(example: Example | None) -> None:
+    try:
+        (example.text if isinstance(example, Text) else json.dumps(example, ensure_ascii=False, default=str)).encode()
+    except UnicodeEncodeError:
+        raise InputError("the text holds half of a surrogate pair, which is no character.") from None
+
+
+def _fault(where: str, error: InputError, skip: bool) -> str:
+    if not skip:
+        raise InputError(f"{where}: {error}") from None
+    logger.info(f"Skipped {where}: {error}")
+    return "bad"
+
+
+def _rows(source: Source, encoder: Encoder, objective: Objective, skip: bool) -> Iterator[Row]:
+    found, seen = examples(source, skip), Counter[str]()
+    while batch := list(itertools.islice(found, _BATCH)):
+        texts = iter(encoder.texts([e.text for _, _, e in batch if isinstance(e, Text)]))  # on all cores
+        for where, shape, example in batch:
+            try:
+                if isinstance(example, Text):
+                    example = shapes.Tokens(*[next(texts)] * 2)
+                row = {"left_out": example} if isinstance(example, str) else _row(example, encoder, objective)
+            except InputError as error:
+                row = {"left_out": _fault(where, error, skip)}
+            seen[row.get("left_out", "")] += 1
+            yield {"shape": shape, "left_out": ""} | row
+    if not seen[""]:
+        causes = ", ".join(f"{count:,} {LEFT_OUT[cause]}" for cause, count in seen.items())
+        raise InputError(
+            f"There is nothing to train on in {source}: " + (f"of its records, {causes}." if seen else "it is empty.")
+        )
+
+
+def _row(example: Example, encoder: Encoder, objective: Objective) -> Row:
+    if objective == "dpo":
+        if not isinstance(example, Preference):
+            raise InputError("DPO needs records with a chosen and a rejected answer.")
+        return encoder.pair(example)
+    example = example.chosen if isinstance(example, Preference) else example
+    ids, labels = encoder.encode(example)
+    labels = ids if objective == "pretrain" else labels
+    if all(label == IGNORE for label in itertools.islice(labels, 1, None)):
+        return {"left_out": "empty"}
+    is_chat = objective == "sft" and isinstance(example, Chat | Completion)
+    return {"input_ids": ids, "labels": labels, "is_chat": is_chat}
+
+
+def _report(source: Source, left_out: Counter[str]) -> bool:
+    causes = [f"{left_out[cause]:,} {words}" for cause, words in LEFT_OUT.items() if left_out[cause]]
+    if causes:
+        logger.warning(f"{source}: of {left_out.total():,} records, these were left out: {', '.join(causes)}.")
+    return bool(causes)
+
+
+def long_documents(sources: list[Source], tokenizer: PreTrainedTokenizerBase, length: int, count: int) -> list[Row]:
+    """The beginnings of the first `count` documents that have `length` tokens."""
+    rows = (row for source in sources for row in _rows(source, Encoder(tokenizer), "pretrain", skip=False))
+    long = (row["input_ids"][:length] for row in rows if len(row.get("input_ids", ())) >= length)
+    if not (found := [{"input_ids": ids} for ids in itertools.islice(long, count)]):
+        raise InputError(f"No document in {', '.join(map(str, sources))} has {length:,} tokens.")
+    return found

@@ -1,6 +1,6 @@
 """Sets aside text to measure on, when the user names none."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,18 +10,25 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 
-def hold_out(dataset: "Dataset", count: int, length: int) -> tuple["Dataset", list[list[int]]]:
-    """Cut up to `length` tokens off the end of each of the `count` longest documents, a fifth of all at most."""
+def hold_out(dataset: "Dataset", count: int, length: int) -> tuple["Dataset", list[dict[str, Any]]]:
+    """From the `count` longest documents, take the last `length` tokens of a text, or a whole chat that fits.
+
+    No more than a fifth of all tokens is taken.
+    """
     import datasets
 
     lengths = document_lengths(dataset)
-    longest = np.argsort(-lengths, kind="stable")[:count]
+    usable = ~dataset.with_format("arrow")["is_chat"].to_numpy() | (lengths <= length)
+    longest = [i for i in np.argsort(-lengths * usable, kind="stable")[:count].tolist() if usable[i]]
     budget, held, shortened = int(lengths.sum()) // 5, [], []
-    for ids in dataset[longest]["input_ids"]:
-        cut = len(ids) - min(length, len(ids), budget)
-        budget -= len(ids) - cut
-        held.append(ids[cut:])
-        shortened.append(ids[:cut])
+    for row in map(dataset.__getitem__, longest):
+        size = len(row["input_ids"])
+        taken = (size if size <= budget else 0) if row["is_chat"] else min(length, size, budget)
+        taken *= taken > 1
+        budget -= taken
+        held += [{name: row[name][-taken:] for name in ("input_ids", "labels")}] if taken else []
+        shortened.append(row | {name: row[name][: size - taken] for name in ("input_ids", "labels")})
+    if not held:
+        return dataset, []
     others = dataset.select(np.setdiff1d(np.arange(len(dataset)), longest))
-    rest = datasets.Dataset.from_dict({"input_ids": shortened}, features=dataset.features)
-    return datasets.concatenate_datasets([others, rest]), [ids for ids in held if len(ids) > 1]
+    return datasets.concatenate_datasets([others, datasets.Dataset.from_list(shortened, dataset.features)]), held

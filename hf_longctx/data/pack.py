@@ -1,12 +1,12 @@
 """Packs tokenised documents into rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hf_longctx.data.best_fit import Ints, Overflow, PackingPlan, plan_rows, ramps
+from hf_longctx.data.rows import Ints, Overflow, PackingPlan, Strategy, plan_rows, ramps
 from hf_longctx.messages import InputError, logger
 from hf_longctx.ops.logprobs import IGNORE
 
@@ -15,32 +15,72 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 _TOKENS_PER_BATCH = 1 << 22
+_DOCUMENTS_PER_BUFFER = 4096
+_COLUMNS = ("input_ids", "labels", "attention_mask", "is_chat", "completion_mask", "assistant_masks")
 
 
 def pack_dataset(
-    dataset: "Dataset | Iterable[Mapping[str, Any]]", length: int, *, overflow: Overflow = "split"
-) -> "Dataset":
-    """Rows of at most `length` tokens, filled best-fit from the longest document down.
+    dataset: Any,
+    length: int,
+    *,
+    overflow: Overflow = "split",
+    strategy: Strategy = "best_fit",
+    cut_answers: bool = False,
+) -> Any:
+    """Rows of at most `length` tokens, from a `Dataset`, an `IterableDataset` or a list of examples.
 
-    `dataset` has `input_ids`, and may have `labels` and an `attention_mask`. The rows have `input_ids`,
-    `position_ids` that start again with each document, and `labels` if there were any. A document longer than a row
-    is split into pieces that each count as a document, truncated or dropped; the log says how many were. The rows
-    of a memory-mapped data set are memory-mapped and cached too.
+    The documents have `input_ids`, and may have `labels` and an `attention_mask`. The rows have `input_ids`,
+    `position_ids` that start again with each document, and `labels` if there were any. The rows of a memory-mapped
+    data set are memory-mapped and cached too. A stream is packed some thousand documents at a time.
+
+    Args:
+        overflow: A document longer than a row is "split" into pieces that each count as a document, "truncate"d or
+            "drop"ped. The log counts these documents and the tokens lost.
+        strategy: "best_fit" fills rows from the longest document down, and cuts none that fits in one.
+            "concatenate" keeps the order, and cuts at every row's end.
+        cut_answers: Cut a document that has a true `is_chat` anywhere, and not only after an answer.
     """
     import datasets
 
+    if not isinstance(dataset, datasets.IterableDataset):
+        source, plan = plan_packing(dataset, length, overflow, strategy, cut_answers)
+        return build_rows(source, plan, length)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for batch in dataset.with_format(None).iter(_DOCUMENTS_PER_BUFFER):
+            source, plan = plan_packing(datasets.Dataset.from_dict(batch), length, overflow, strategy, cut_answers)
+            yield from build_rows(source, plan, length) if len(plan.sizes) else ()
+
+    return datasets.IterableDataset.from_generator(rows)
+
+
+def plan_packing(
+    dataset: Any, length: int, overflow: Overflow, strategy: Strategy, cut_answers: bool
+) -> tuple["Dataset", PackingPlan]:
+    """The real tokens of the documents, and where each goes."""
     source = _token_columns(dataset)
-    plan = plan_rows(document_lengths(source), length, overflow)
+    lengths, chats = document_lengths(source), {}
+    if {"is_chat", "labels"} <= set(source.column_names) and not cut_answers:
+        chats = dict.fromkeys(np.flatnonzero(source["is_chat"].fill_null(False).to_numpy()).tolist(), lengths[:0])
+        for document in chats.keys() & np.flatnonzero(lengths > length).tolist():
+            taught = source[document]["labels"][0].values.to_numpy() != IGNORE
+            chats[document] = np.flatnonzero(taught & ~np.append(taught[1:], False)) + 1
+    plan = plan_rows(lengths, length, overflow, strategy, chats)
     if plan.too_long:
         action = {"split": "split", "truncate": "truncated", "drop": "dropped"}[overflow]
         logger.warning(
             f"{plan.too_long:,} of {len(source):,} documents are longer than {length:,} tokens and were {action}; "
             f"{plan.dropped_tokens:,} tokens were lost."
         )
-    if not len(plan.sizes):
-        raise InputError("No tokens are left to pack.")
+    return source.select_columns([name for name in source.column_names if name != "is_chat"]), plan
 
-    fingerprint = datasets.fingerprint.Hasher.hash(("best fit", source._fingerprint, length, overflow))
+
+def build_rows(source: "Dataset", plan: PackingPlan, length: int) -> "Dataset":
+    import datasets
+
+    if not len(plan.sizes):
+        raise InputError(f"No tokens are left to pack in rows of {length:,}.")
+    fingerprint = datasets.fingerprint.Hasher.hash((source._fingerprint, plan))
     stored = source.cache_files and datasets.is_caching_enabled()
     cache = str(Path(source.cache_files[0]["filename"]).with_name(f"cache-{fingerprint}.arrow")) if stored else None
     rows = datasets.Dataset.from_dict({"row": np.arange(len(plan.rows) - 1)}).with_format("arrow")
@@ -68,12 +108,12 @@ def _token_columns(dataset: Any) -> "Dataset":
     import datasets
     import pyarrow.compute as pc
 
-    if isinstance(dataset, datasets.IterableDataset | Mapping):
+    if isinstance(dataset, Mapping):
         raise InputError(f"pack_dataset takes one Dataset or a list of examples, not a {type(dataset).__name__}.")
     if not isinstance(dataset, datasets.Dataset):
         examples = list(dataset)
-        keys = {key for example in examples for key in example} & {"input_ids", "labels", "attention_mask"}
-        fill = {"labels": lambda ids: ids, "attention_mask": np.ones_like}
+        keys = {key for example in examples for key in example} & {*_COLUMNS}
+        fill: dict[str, Any] = dict.fromkeys(_COLUMNS, np.ones_like) | {"labels": list, "is_chat": lambda _: False}
         dataset = datasets.Dataset.from_dict(
             {key: [e[key] if key in e else fill[key](e["input_ids"]) for e in examples] for key in keys}
         )
@@ -97,7 +137,7 @@ def _token_columns(dataset: Any) -> "Dataset":
         dataset = dataset.with_format("numpy").map(
             lambda row: {name: row[name][row["attention_mask"] != 0] for name in names}, desc="Removing padding"
         )
-    return dataset.select_columns(names).with_format("arrow")
+    return dataset.select_columns(names + ["is_chat"] * ("is_chat" in dataset.column_names)).with_format("arrow")
 
 
 def _gather(source: "Dataset", plan: PackingPlan, first_row: int, count: int) -> "pa.Table":

@@ -1,87 +1,212 @@
-"""Documents from text files, JSONL files and folders of them."""
+"""The records in a file, each with its place. A faulty record comes as an `InputError`, so that it can be skipped;
+a fault after which the file cannot be followed is raised."""
 
+import csv
+import gzip
+import itertools
 import json
+import re
 import sysconfig
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, TextIO
 
-from hf_longctx.messages import InputError, logger
+from hf_longctx.messages import InputError
 
-PYTHON_CORPUS = "builtin:python"
+Record = tuple[str, Any]
 
-_JSON_LINES = (".jsonl", ".ndjson")
-_IN_FOLDERS = (".txt", ".text", ".md", ".rst", *_JSON_LINES)
-_NOT_TEXT = (".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zip", ".pdf", ".docx", ".xlsx", ".epub")
+MOST_CHARACTERS = 64 << 20  # in a record
+MOST_NESTING = 64
+_MOST_IN_JSON = 1 << 30  # a JSON file is held whole
 
-
-def find_files(sources: Iterable[str]) -> list[Path]:
-    """The files that the sources name, in a stable order. Nothing is read yet."""
-    files: list[Path] = []
-    for source in sources:
-        path = Path(source).expanduser()
-        if source == PYTHON_CORPUS:
-            library = Path(sysconfig.get_path("stdlib"))
-            files += [library / "pydoc_data" / "topics.py", *sorted(library.glob("[a-z]*.py"))]
-        elif path.is_dir():
-            files += _in_folder(path)
-        elif not path.is_file():
-            raise InputError(f"There is no file or folder {source}.")
-        elif path.suffix.lower() in _NOT_TEXT:
-            raise InputError(f"{source}: {path.suffix} files are not supported. Give plain text or .jsonl.")
-        else:
-            files.append(path)
-    return files
+LANGUAGE_REFERENCE = Path(sysconfig.get_path("stdlib"), "pydoc_data", "topics.py")
+_NOT_TEXT = (".arrow", ".zip", ".bz2", ".xz", ".zst", ".tar", ".pdf", ".docx", ".xlsx", ".epub")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_GAP = re.compile(r"[\s\ufeff]*")
+_TOO_LONG = f"longer than the limit of {MOST_CHARACTERS:,} characters for one record."
+_TOO_DEEP = f"nested deeper than the limit of {MOST_NESTING} levels."
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    visible = [p for p in sorted(folder.rglob("*")) if not any(n.startswith(".") for n in p.relative_to(folder).parts)]
-    files = [path for path in visible if path.is_file() and path.suffix.lower() in _IN_FOLDERS]
-    if not files:
-        raise InputError(f"{folder} holds no file that ends in {', '.join(_IN_FOLDERS)}.")
-    others = Counter(p.suffix or "no suffix" for p in visible if p.is_file() and p.suffix.lower() not in _IN_FOLDERS)
-    if others:
-        logger.warning(f"{folder}: left out files of other kinds: {', '.join(f'{n} {s}' for s, n in others.items())}.")
-    return files
+def kind_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_documents(path: Path, text_field: str = "text") -> Iterator[str]:
-    """A text file is one document, and so is each line of a JSONL file. Blank ones are no documents."""
-    if path == Path(sysconfig.get_path("stdlib"), "pydoc_data", "topics.py"):
+def read_file(path: Path) -> Iterator[Record]:
+    """A file of an unknown kind, such as source code, is text."""
+    if path == LANGUAGE_REFERENCE:
         from pydoc_data.topics import topics
 
-        yield "\n\n".join(topics.values())  # Python's language reference
+        yield str(path), {"text": "\n\n".join(topics.values())}
         return
+    if kind_of(path) in _NOT_TEXT:
+        raise InputError(f"{path}: {kind_of(path)} files are not supported. Give one of {', '.join(READERS)}.")
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            if path.suffix.lower() in _JSON_LINES:
-                lines = ((f"{path}, line {number}", line) for number, line in enumerate(file, 1) if line.strip())
-                texts: Iterable[str] = (_text_of(line, text_field, where) for where, line in lines)
-            else:
-                texts = [file.read()]
-                if any("\0" in text for text in texts):
-                    raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-            yield from (text for text in texts if text.strip())
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (byte {error.object[error.start]:#04x}). Save it as UTF-8.") from None
+        yield from READERS.get(kind_of(path), _text)(path)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file: {error}.") from None
 
 
-def _text_of(line: str, field: str, where: str) -> str:
+def read_text(path: Path) -> str:
+    """A whole file as text, with any line ends as newlines."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    ((where, record),) = _text(path)
+    if isinstance(record, InputError):
+        raise InputError(f"{where}: {record}")
+    return record["text"]
+
+
+def _open(path: Path) -> TextIO:
+    """Bytes that are not UTF-8 come through as surrogates, so that their line can be named."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _encoding_fault(text: str, path: Path, first_line: int = 1) -> Record | None:
+    found = None if text.isascii() else _UNDECODED.search(text)
+    at = found.start() if found else text.find("\0")
+    if at < 0:
+        return None
+    line, byte = first_line + text.count("\n", 0, at), ord(text[at]) & 0xFF
+    return f"{path}, line {line}", InputError(f"not UTF-8 text (byte {byte:#04x}). Save the file as UTF-8.")
+
+
+def _stop_at(fault: Record | None) -> None:
+    if fault:
+        raise InputError(f"{fault[0]}: {fault[1]}")
+
+
+def _text(path: Path) -> Iterator[Record]:
+    with _open(path) as file:
+        text = file.read(MOST_CHARACTERS + 1)
+    if len(text) > MOST_CHARACTERS:
+        yield str(path), InputError(f"{_TOO_LONG} Split it into documents.")
+    else:
+        yield _encoding_fault(text, path) or (str(path), {"text": text})
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with _open(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
+            if len(line) > MOST_CHARACTERS:
+                raise InputError(f"{path}, line {number}: {_TOO_LONG}")
+            yield line
+
+
+def parse_json(text: str) -> Any:
     try:
-        record = json.loads(line.lstrip("\ufeff"))  # files joined end to end keep their BOMs
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "too large or too deeply nested")
-        raise InputError(f"{where}: not valid JSON ({cause}). Each line must hold one object.") from None
-    if not isinstance(record, dict):
-        raise InputError(f"{where}: expected an object with a {field!r} field.")
-    keys = [field] if field in record else [key for key in record if key.strip().lower() == field.lower()]
-    if len(keys) != 1:
-        raise InputError(f"{where}: no {field!r} field among {list(record)[:8]}. Name yours with text_field.")
-    text = record[keys[0]]
-    if not isinstance(text, str):
-        raise InputError(f"{where}: {keys[0]!r} must be a string, not {json.dumps(text)[:40]}.")
+        value = json.loads(text)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise InputError(f"not valid JSON ({getattr(error, 'msg', error)}).") from None
+    return _within_limits(value, text)
+
+
+def _within_limits(value: Any, text: str) -> Any:
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(_TOO_LONG)
+    if text.count("[") + text.count("{") > MOST_NESTING:
+        level = [value]
+        for _ in range(MOST_NESTING):
+            level = [v for x in level if isinstance(x, dict | list) for v in (x.values() if isinstance(x, dict) else x)]
+        if any(isinstance(x, dict | list) for x in level):
+            raise InputError(_TOO_DEEP)
+    return value
+
+
+def _or_fault(read: Callable[..., Any], *args: Any) -> Any:
     try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{where}: {keys[0]!r} holds half of a surrogate pair, which is no character.") from None
-    return text
+        return read(*args)
+    except InputError as error:
+        return error
+
+
+def _json_lines(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(_lines(path), 1):
+        if line := line.lstrip("\ufeff").strip():  # files joined end to end keep their BOMs
+            yield _encoding_fault(line, path, number) or (f"{path}, line {number}", _or_fault(parse_json, line))
+
+
+def _json(path: Path) -> Iterator[Record]:
+    """An array of records, or records one after another. They are decoded one by one, to know their lines."""
+    with _open(path) as file:
+        text = file.read(_MOST_IN_JSON + 1)
+    if len(text) > _MOST_IN_JSON:
+        raise InputError(f"{path} is longer than the limit of {_MOST_IN_JSON:,} characters for JSON. Save it as JSONL.")
+    _stop_at(_encoding_fault(text, path))
+
+    def after(position: int, mark: str = "") -> int:
+        """Past any blanks, and `mark` if it is next."""
+        position = _GAP.match(text, position).end()  # type: ignore[union-attr]
+        return after(position + 1) if mark and text.startswith(mark, position) else position
+
+    in_array = text.startswith("[", after(0))
+    at, counted, line, decoder = after(0, "["), 0, 1, json.JSONDecoder()
+    while at < len(text) and not (in_array and text[at] == "]"):
+        counted, line = at, line + text.count("\n", counted, at)
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except RecursionError:
+            raise InputError(f"{path}, line {line}: {_TOO_DEEP}") from None
+        except ValueError as error:
+            place, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
+            raise InputError(f"{path}, line {place}: not valid JSON ({cause}).") from None
+        yield f"{path}, line {line}", _or_fault(_within_limits, value, text[at:end])
+        at = after(end, ",")
+    if in_array and (at == len(text) or after(at, "]") < len(text)):
+        cause = "the array is not closed" if at == len(text) else "text follows the array"
+        raise InputError(f"{path}, line {line + text.count(chr(10), counted, at)}: not valid JSON ({cause}).")
+
+
+def _table(path: Path) -> Iterator[Record]:
+    """The header line names the columns and shows the separator."""
+    lines, skipped, separator = _lines(path), 0, None
+    for header in lines:
+        if hint := re.fullmatch(r"sep=(.)\n", header):  # as Excel reads it
+            separator = hint[1]
+        elif header.strip():
+            break
+        skipped += 1
+    else:
+        return
+    _stop_at(_encoding_fault(header, path, skipped + 1))
+    separator = separator or max("\t,;|" if kind_of(path) == ".tsv" else ",;\t|", key=re.sub('".*?"', "", header).count)
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    rows, line = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True), skipped + 1
+    try:
+        names = next(rows)
+        if repeated := [name for name in names if name.strip() and names.count(name) > 1]:
+            raise InputError(f"{path}, line {line}: the column {repeated[0]!r} is there twice.")
+        line = skipped + rows.line_num + 1
+        for cells in rows:
+            where, text = f"{path}, line {line}", "".join(cells)
+            if text.strip() and (len(cells) < len([n for n in names if n.strip()]) or "".join(cells[len(names) :])):
+                fault = f"{len(cells)} cells under {len(names)} columns. Quote any cell that holds {separator!r}."
+                yield where, InputError(fault)
+            elif text.strip():
+                yield _encoding_fault(text, path, line) or (where, dict(zip(names, cells)))
+            line = skipped + rows.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: not valid CSV ({error}).") from None
+
+
+def _parquet(path: Path) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        rows = (row for batch in pq.ParquetFile(path).iter_batches(64) for row in batch.to_pylist())
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), _text),
+    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
+    **dict.fromkeys((".csv", ".tsv"), _table),
+    ".json": _json,
+    ".parquet": _parquet,
+}

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from hf_longctx.messages import InputError, unknown
 
 Overflow = Literal["split", "truncate", "drop"]
+Strategy = Literal["best_fit", "concatenate"]
 Ints = NDArray[np.int64]
 
 
@@ -26,24 +28,64 @@ class PackingPlan:
     dropped_tokens: int
 
 
-def plan_rows(lengths: Ints, length: int, overflow: Overflow) -> PackingPlan:
-    if overflow not in get_args(Overflow):
-        raise unknown("overflow policy", overflow, get_args(Overflow))
+def plan_rows(
+    lengths: Ints,
+    length: int,
+    overflow: Overflow,
+    strategy: Strategy = "best_fit",
+    chats: Mapping[int, Ints] | None = None,
+) -> PackingPlan:
+    """`chats` has the documents that may be cut only after an answer. For one that is too long, it says where."""
+    for what, value, kind in (("overflow policy", overflow, Overflow), ("packing strategy", strategy, Strategy)):
+        if value not in get_args(kind):
+            raise unknown(what, value, get_args(kind))
     if length < 1:
         raise InputError(f"The row length must be positive, not {length}.")
-    too_long = lengths > length
+    chats, too_long = chats or {}, lengths > length
     kept = lengths if overflow == "split" else np.where(too_long, length if overflow == "truncate" else 0, lengths)
-    counts = -(-kept // length)
-    documents = np.repeat(np.arange(len(kept)), counts)
-    begins = ramps(counts) * length
-    sizes = np.minimum(kept[documents] - begins, length)
+    cuts = {
+        d: _between_answers(chats[d], int(kept[d]), length) for d in np.flatnonzero(too_long).tolist() if d in chats
+    }
+    counts = -(-kept // length) if strategy == "best_fit" else np.sign(kept)
+    counts[list(cuts)] = [len(edges) - 1 for edges in cuts.values()]
+    documents, begins = np.repeat(np.arange(len(kept)), counts), ramps(counts) * length
+    sizes = np.minimum(kept[documents] - begins, length) if strategy == "best_fit" else kept[documents]
+    for document, edges in cuts.items():
+        pieces = slice(*np.searchsorted(documents, [document, document + 1]))
+        begins[pieces], sizes[pieces] = edges[:-1], np.diff(edges)
 
-    order = np.argsort(-sizes, kind="stable")
-    row_of = _best_fit(sizes[order].tolist(), length)
-    order = order[np.argsort(row_of, kind="stable")]
+    if strategy == "best_fit":
+        order = np.argsort(-sizes, kind="stable")
+        row_of = _best_fit(sizes[order].tolist(), length)
+        order = order[np.argsort(row_of, kind="stable")]
+        documents, begins, sizes = documents[order], begins[order], sizes[order]
+    else:
+        documents, begins, sizes, row_of = _concatenate(
+            zip(documents.tolist(), begins.tolist(), sizes.tolist()), length, chats
+        )
     rows = np.concatenate([[0], np.bincount(row_of).cumsum()])
-    dropped = int(lengths.sum() - kept.sum())
-    return PackingPlan(documents[order], begins[order], sizes[order], rows, int(too_long.sum()), dropped)
+    return PackingPlan(documents, begins, sizes, rows, int(too_long.sum()), int(lengths.sum() - sizes.sum()))
+
+
+def _between_answers(ends: Ints, kept: int, length: int) -> list[int]:
+    """The edges of pieces that each end with an answer. From a turn that fits in no row, the rest is lost."""
+    edges = [0]
+    while len(fitting := ends[(ends > edges[-1]) & (ends <= min(edges[-1] + length, kept))]):
+        edges.append(int(fitting[-1]))
+    return edges
+
+
+def _concatenate(pieces: Iterable[tuple[int, int, int]], length: int, whole: Container[int]) -> Ints:
+    """In order, cut at the rows' ends. Returns each piece's document, beginning, size and row."""
+    placed, filled = [], 0
+    for document, begin, size in pieces:
+        if document in whole and filled % length + size > length:
+            filled += -filled % length
+        while size:
+            part = min(size, length - filled % length)
+            placed.append((document, begin, part, filled // length))
+            begin, size, filled = begin + part, size - part, filled + part
+    return np.array(placed, dtype=np.int64).reshape(-1, 4).T
 
 
 def ramps(sizes: Ints) -> Ints:

@@ -1,0 +1,120 @@
+"""Examples as token ids and labels. The spelling of a control token inside a user's text stays text."""
+
+import functools
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from hf_longctx.data.shapes import Chat, Completion, Preference, Text, Tokens
+from hf_longctx.data.template import Span, Template
+from hf_longctx.messages import InputError
+from hf_longctx.ops.logprobs import IGNORE
+
+_PLAIN = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
+_PRIVATE = 0x10FF00  # the end of the last private-use plane
+
+
+class Encoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer, self.size = tokenizer, len(tokenizer)
+        self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        added = tokenizer.added_tokens_decoder.items()
+        self._control = {i: t.content for i, t in added if t.special or i in tokenizer.all_special_ids}
+        spellings = sorted(self._control.values(), key=len, reverse=True)
+        self._spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        # On its way through the template, a spelling's first character is swapped for a private one.
+        self._hidden = {first: chr(_PRIVATE + n) for n, first in enumerate(sorted({s[0] for s in spellings}))}
+        self._shown = {ord(private): first for first, private in self._hidden.items()}
+
+    @functools.cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer, self._spelling)
+
+    def plain(self, text: str) -> list[int]:
+        """With no start or end token."""
+        return self.tokenizer(text, add_special_tokens=False, **_PLAIN)["input_ids"]
+
+    def texts(self, texts: list[str]) -> list[list[int]]:
+        """Documents, each closed by the end token."""
+        rows = self.tokenizer(texts, **_PLAIN)["input_ids"] if texts else []
+        return [ids if ids[-1:] == self.end else ids + self.end for ids in rows]
+
+    def prompt(self, text: str, chat: bool) -> list[int]:
+        """What a model is to continue or, as a user's turn, to answer."""
+        if chat:
+            return self._tokenize(self.template.prompt(Chat(self._hide([{"role": "user", "content": text}]))))[0]
+        ids = self.tokenizer(text, **_PLAIN)["input_ids"]
+        return ids[:-1] if ids[-1:] == self.end else ids
+
+    def encode(self, example: Text | Tokens | Completion | Chat) -> Tokens:
+        if isinstance(example, Tokens):
+            if any(not 0 <= i < self.size for i in itertools.chain(example.input_ids, set(example.labels) - {IGNORE})):
+                raise InputError(f"a token or label lies outside the tokenizer's {self.size:,} ids.")
+            return example
+        if isinstance(example, Text):
+            return Tokens(*self.texts([example.text]) * 2)
+        if isinstance(example, Chat):
+            text, spans = self.template.write(Chat(*self._hide(list(example))))
+            return _labelled(*self._tokenize(text), spans)
+        # Tokenised as one text, since a prompt's own tokens need not be a prefix of it.
+        whole = self.tokenizer(example.prompt + example.completion, return_offsets_mapping=True, **_PLAIN)
+        answer = (len(example.prompt), len(example.prompt) + len(example.completion))
+        ids, labels = _labelled(whole["input_ids"], whole["offset_mapping"], [answer])
+        body = len(ids) - (ids[-1:] == self.end)
+        return Tokens(ids[:body] + self.end, labels[:body] + self.end)
+
+    def pair(self, example: Preference) -> dict[str, list[int]]:
+        """The columns of TRL's DPO. The prompt is what precedes both answers."""
+        chosen, rejected = map(self.encode, example)
+        columns = zip(*chosen, *rejected)
+        shared = sum(1 for _ in itertools.takewhile(lambda c: c[0] == c[2] and c[1] == c[3] == IGNORE, columns))
+        sides = {"prompt_ids": chosen.input_ids[:shared]}
+        for name, (ids, labels) in {"chosen_ids": chosen, "rejected_ids": rejected}.items():
+            sides[name] = ids[shared : max((i + 1 for i, label in enumerate(labels) if label != IGNORE), default=0)]
+        if not all(sides.values()):
+            raise InputError("a pair needs a prompt, and an answer on each side.")
+        return sides
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._hide(key): self._hide(part) for key, part in value.items()}
+        if isinstance(value, list):
+            return [self._hide(part) for part in value]
+        while isinstance(value, str) and self._spelling.search(value):
+            value = self._spelling.sub(lambda found: self._hidden[found[0][0]] + found[0][1:], value)
+        return value
+
+    def _tokenize(self, text: str) -> tuple[list[int], list[Span]]:
+        """Where a user's text spells a control token, the stretch between two real ones is tokenised again as text."""
+        shown, options = text.translate(self._shown), {"add_special_tokens": False, "return_offsets_mapping": True}
+        whole = self.tokenizer(shown, **options | _PLAIN | {"split_special_tokens": False})
+        if shown == text:
+            return whole["input_ids"], whole["offset_mapping"]
+
+        def is_real(token: tuple[int, Span]) -> bool:
+            return token[0] in self._control and self._control[token[0]] in text[slice(*token[1])]
+
+        tokens, position = [], 0
+        groups = [
+            list(group) for _, group in itertools.groupby(zip(whole["input_ids"], whole["offset_mapping"]), is_real)
+        ]
+        for group, following in itertools.pairwise([*groups, [(0, (len(text), 0))]]):
+            if not is_real(group[0]) and any(token in self._control for token, _ in group):
+                again = self.tokenizer(shown[position : following[0][1][0]], **options | _PLAIN)
+                group = [
+                    (i, (b + position, e + position)) for i, (b, e) in zip(again["input_ids"], again["offset_mapping"])
+                ]
+            tokens += group
+            position = group[-1][1][1]
+        return [token for token, _ in tokens], [span for _, span in tokens]
+
+
+def _labelled(ids: list[int], offsets: list[Span], spans: list[Span]) -> Tokens:
+    """A token is a label if any of it lies in a span. Some tokenizers give a space no width."""
+    begins, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
+    first, last = np.array([*spans, (1 << 62, 0)]).T
+    nearest = np.searchsorted(last[:-1], begins - (begins == ends), side="right")
+    return Tokens(ids, np.where(ends > first[nearest], ids, IGNORE).tolist())

@@ -1,0 +1,154 @@
+"""Recognises the shape of a record, and turns it into one of five kinds of example."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from hf_longctx.data.turns import Turn, as_flag, as_list, as_text, brief, fields_of, read_tools, read_turns
+from hf_longctx.messages import InputError
+from hf_longctx.ops.logprobs import IGNORE
+
+Fields = dict[str, Any]
+
+
+class Text(NamedTuple):
+    text: str
+
+
+class Tokens(NamedTuple):
+    input_ids: list[int]
+    labels: list[int]
+
+
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+
+class Chat(NamedTuple):
+    turns: list[Turn]
+    tools: list[dict[str, Any]] | None = None
+
+
+class Preference(NamedTuple):
+    chosen: Chat | Completion
+    rejected: Chat | Completion
+
+
+Example = Text | Tokens | Completion | Chat | Preference
+
+
+def recognise(record: Any, columns: Mapping[str, str]) -> tuple[str, Example | None]:
+    """The name of the record's shape, and its example; None if it is marked `label: false`."""
+    fields = fields_of({"text": record} if isinstance(record, str) else record, "a record")
+    named = {ours: fields.get(theirs.strip().lower()) for ours, theirs in columns.items()}
+    present = {name: value for name, value in (fields | named).items() if value is not None}
+    fitting = [name for name, (needed, _) in _SHAPES.items() if present.keys() >= set(needed)]
+    asked = {name for needed, _ in _SHAPES.values() for name in needed} & named.keys()
+    fitting = [name for name in fitting if not asked or asked & set(_SHAPES[name][0])] or fitting
+    if missing := [columns[name] for name in asked if name not in present]:
+        raise InputError(f"there is no field {missing[0]!r} among {list(fields)[:8]}.")
+    if not fitting:
+        raise InputError(
+            f"the fields {list(fields)[:8]} are of no known shape. Name yours, as in columns: {{text: body}}."
+        )
+    shape, label = fitting[0], present.get("label", present.get("kto_tag", True))
+    if shape in ("text", "tokens"):  # a number there is a class, not a verdict
+        label = str(label).strip().lower() != "false"
+    return shape, _SHAPES[shape][1](present) if as_flag(label, "label") else None
+
+
+def _chat(fields: Fields, turns: list[Turn]) -> Chat:
+    system = as_text(fields.get("system", ""), "system")
+    if system and [turn["role"] for turn in turns[:1]] != ["system"]:
+        turns = [{"role": "system", "content": system}, *turns]
+    return Chat(turns, read_tools(fields.get("tools", [])))
+
+
+def _tokens(fields: Fields) -> Tokens:
+    def numbers(name: str, default: list[int]) -> list[int]:
+        values = as_list(fields.get(name, default), name)
+        if not all(isinstance(value, int) for value in values) or (default and len(values) != len(default)):
+            raise InputError(f"{name} must hold one whole number per token, not {brief(values)}.")
+        return values
+
+    ids = numbers("input_ids", [])
+    labels, (real, *masks) = numbers("labels", ids), (numbers(name, [1] * len(ids)) for name in _MASKS)
+    labels = [label if all(taught) else IGNORE for label, *taught in zip(labels, *masks)]
+    return Tokens(*([value for value, keep in zip(values, real) if keep] for values in (ids, labels)))
+
+
+def _instruction(fields: Fields) -> list[Turn]:
+    turns = []
+    for pair in as_list(fields.get("history", []), "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise InputError(f"history must hold pairs of a question and an answer, not {brief(pair)}.")
+        turns += _as_turns(as_text(pair[0], "history"), "user") + _as_turns(as_text(pair[1], "history"), "assistant")
+    parts = (as_text(fields.get(name, ""), name) for name in ("instruction", "input"))
+    return turns + _as_turns("\n\n".join(part for part in parts if part.strip()), "user")
+
+
+def _text_or_turns(fields: Fields, name: str) -> str | list[Turn]:
+    value = fields[name]
+    in_a_cell = isinstance(value, str) and re.match(r'\[?\s*\{\s*"(role|from)"\s*:', value)
+    return read_turns(value, name) if in_a_cell or isinstance(value, list | dict) else as_text(value, name)
+
+
+def _as_turns(value: str | list[Turn], role: str) -> list[Turn]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _answered(fields: Fields, prompt: str | list[Turn], answer: str | list[Turn]) -> Chat | Completion:
+    """Only the answer is imitated. Two plain strings stay plain: they are taken to be formatted already."""
+    if isinstance(prompt, str) and isinstance(answer, str) and not (fields.get("system") or fields.get("tools")):
+        return Completion(prompt, answer)
+    context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in _as_turns(prompt, "user")]
+    return _chat(fields, context + _as_turns(answer, "assistant"))
+
+
+def _preference(fields: Fields) -> Preference:
+    chosen, rejected = _text_or_turns(fields, "chosen"), _text_or_turns(fields, "rejected")
+    prompt: Any = _instruction(fields) if "instruction" in fields else ""
+    for name in ("question", "conversations", "prompt"):
+        prompt = _text_or_turns(fields, name) if name in fields else prompt
+
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        if not prompt:  # it is what both begin with, up to a whole word
+            prompt = re.sub(r"\s\S*\Z|\A\S*\Z", "", os.path.commonprefix([chosen, rejected]))
+        if isinstance(prompt, str) and chosen.startswith(prompt) and rejected.startswith(prompt):
+            chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+    else:
+        chosen, rejected = _as_turns(chosen, "assistant"), _as_turns(rejected, "assistant")
+        shared = os.path.commonprefix([[repr(turn) for turn in turns[:-1]] for turns in (chosen, rejected)])
+        if any(turn["role"] == "user" for turn in chosen[: len(shared)]):  # the prompt is inside, whether or not apart
+            prompt, chosen, rejected = chosen[: len(shared)], chosen[len(shared) :], rejected[len(shared) :]
+    if not prompt:
+        raise InputError("chosen and rejected have no prompt, either apart or in common.")
+    return Preference(_answered(fields, prompt, chosen), _answered(fields, prompt, rejected))
+
+
+def _alpaca(fields: Fields) -> Chat:
+    return _chat(fields, _instruction(fields) + _as_turns(as_text(fields["output"], "output"), "assistant"))
+
+
+def _completion(fields: Fields) -> Chat | Completion:
+    return _answered(fields, _text_or_turns(fields, "prompt"), _text_or_turns(fields, "completion"))
+
+
+# In order of precedence: the fields that a shape needs, and how it is read.
+_SHAPES: dict[str, tuple[tuple[str, ...], Callable[[Fields], Example]]] = {
+    "tokens": (("input_ids",), _tokens),
+    "preference": (("chosen", "rejected"), _preference),
+    "messages": (("messages",), lambda fields: _chat(fields, read_turns(fields["messages"], "messages"))),
+    "sharegpt": (
+        ("conversations",),
+        lambda fields: _chat(fields, read_turns(fields["conversations"], "conversations")),
+    ),
+    "alpaca": (("instruction", "output"), _alpaca),
+    "completion": (("prompt", "completion"), _completion),
+    "text": (("text",), lambda fields: Text(as_text(fields["text"], "text"))),
+}
+_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
+FIELDS = [name for needed, _ in _SHAPES.values() for name in needed]
+FIELDS += ["input", "system", "history", "tools", "label", "labels", *_MASKS]

@@ -1,0 +1,108 @@
+"""The turns of a conversation, from any of the usual spellings to the one that chat templates take."""
+
+import json
+from typing import Any
+
+from hf_longctx.data.read import parse_json
+from hf_longctx.messages import InputError, unknown
+
+Turn = dict[str, Any]  # role and content; an answer that is not to be imitated has "weight": 0
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+}
+_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+
+
+def fields_of(record: Any, what: str) -> dict[str, Any]:
+    """Names match whatever their case. A null is no field: Parquet fills in every column that any row has."""
+    if not isinstance(record, dict):
+        raise InputError(f"{what} must be an object, not {brief(record)}.")
+    fields: dict[str, Any] = {}
+    for key, value in record.items():
+        if value is not None and fields.setdefault(str(key).strip().lower(), value) != value:
+            raise InputError(f"{what} has two different fields named {str(key).strip().lower()!r}.")
+    return fields
+
+
+def brief(value: Any) -> str:
+    text = json.dumps(value, default=str)
+    return text if len(text) <= 40 else text[:40] + "…"
+
+
+def as_text(value: Any, what: str) -> str:
+    """A number is its digits, and a list of text parts is their sum."""
+    if isinstance(value, list):
+        parts = [part.get("text") if isinstance(part, dict) else part for part in value]
+        if all(isinstance(part, str) for part in parts):
+            return "".join(map(str, parts))
+    if isinstance(value, str | int | float):
+        return value if isinstance(value, str) else json.dumps(value)
+    raise InputError(f"{what} must be text, not {brief(value)}.")
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """A table's cell holds a list as JSON."""
+    if isinstance(value, str):
+        try:
+            value = parse_json(value) if value.strip() else []
+        except InputError as error:
+            raise InputError(f"{what} is {error}") from None
+    if not isinstance(value, list | dict):
+        raise InputError(f"{what} must be a list, not {brief(value)}.")
+    return value if isinstance(value, list) else [value]
+
+
+def as_flag(value: Any, what: str) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "1", "1.0", "yes", "", "false", "0", "0.0", "no"):
+        raise InputError(f"{what} must be true or false, not {brief(value)}.")
+    return word not in ("false", "0", "0.0", "no")
+
+
+def read_turns(value: Any, what: str) -> list[Turn]:
+    return [_turn(fields_of(turn, f"turn {n} of {what}"), n) for n, turn in enumerate(as_list(value, what), 1)]
+
+
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    tools = as_list(value, "tools")
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise InputError(f"each of the tools must be an object, not {brief(tools)}.")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def _turn(fields: dict[str, Any], number: int) -> Turn:
+    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+    if role is None:
+        raise InputError(f"turn {number} has no role.")
+    if (role := str(role).strip().lower()) not in _ROLES:
+        raise unknown("role", role, ("system", "user", "assistant", "tool"))
+    calls = as_list(fields.get("tool_calls", fields.get("function_call", [])), "tool_calls")
+    if role == "function_call":
+        calls, content = as_list(content, f"the call in turn {number}"), ""
+    if content is None and not calls:
+        raise InputError(f"turn {number} has no content.")
+    if _ROLES[role] == "tool" and not isinstance(content, str):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+
+    turn: Turn = {"role": _ROLES[role], "content": as_text("" if content is None else content, f"turn {number}")}
+    turn |= {name: as_text(fields[name], name) for name in _PASSED_ON if name in fields}
+    if calls:
+        turn["tool_calls"] = [_call(fields_of(call, "a tool call")) for call in calls]
+    if not as_flag(fields.get("weight", True), f"the weight of turn {number}"):
+        turn["weight"] = 0
+    return turn
+
+
+def _call(fields: dict[str, Any]) -> dict[str, Any]:
+    function = fields_of(fields.get("function", fields), "a tool call")
+    if "name" not in function:
+        raise InputError("a tool call has no name.")
+    arguments = function.get("arguments", {})
+    if isinstance(arguments, str):  # as OpenAI writes them; a template would quote them a second time
+        arguments = next(iter(as_list(arguments, "the arguments of a tool call")), {})
+    call = {"type": "function", "function": {"name": as_text(function["name"], "a name"), "arguments": arguments}}
+    return call | ({"id": str(fields["id"])} if "id" in fields else {})
