@@ -11,9 +11,10 @@ row_length: 2048
 pose: true
 
 lora_rank: 8
-learning_rate: 1e-4
-max_steps: 24
-warmup_steps: 3
-logging_steps: 4
+learning_rate: 2e-4
+max_steps: 10
+warmup_steps: 1
+logging_steps: 2
+gradient_checkpointing: false  # rows this short fit without it
 save_strategy: "no"
 output_dir: runs/quickstart

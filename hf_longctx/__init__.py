@@ -7,6 +7,7 @@ from hf_longctx import ops
 from hf_longctx.checkpoints.export import to_stock
 from hf_longctx.checkpoints.load import from_checkpoint
 from hf_longctx.data.collate import PackingCollator
+from hf_longctx.data.corpus import load_documents
 from hf_longctx.data.pack import pack_dataset
 from hf_longctx.messages import InputError
 from hf_longctx.models import auto
@@ -15,6 +16,7 @@ from hf_longctx.models.causal_lm import LongCtxForCausalLM, LongCtxHybridForCaus
 from hf_longctx.models.classifier import LongCtxForSequenceClassification, LongCtxHybridForSequenceClassification
 from hf_longctx.models.config import LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.extension import extend_context
+from hf_longctx.training.lora import add_lora
 
 if TYPE_CHECKING:
     from hf_longctx.training.arguments import LongCtxTrainingArguments
@@ -34,8 +36,10 @@ __all__ = [
     "LongCtxTrainer",
     "LongCtxTrainingArguments",
     "PackingCollator",
+    "add_lora",
     "extend_context",
     "from_checkpoint",
+    "load_documents",
     "ops",
     "pack_dataset",
     "to_stock",

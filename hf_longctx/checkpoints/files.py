@@ -18,7 +18,7 @@ from hf_longctx.messages import InputError
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-def read_config(source: str, hub: dict[str, Any]) -> dict[str, Any]:
+def check_source(source: str) -> None:
     if Path(source).is_file():
         raise InputError(f"{source} is a file. Give the checkpoint's folder.")
     if not Path(source).is_dir():
@@ -26,6 +26,10 @@ def read_config(source: str, hub: dict[str, Any]) -> dict[str, Any]:
             validate_repo_id(source)
         except HFValidationError:
             raise InputError(f"There is no folder {source}.") from None
+
+
+def read_config(source: str, hub: dict[str, Any]) -> dict[str, Any]:
+    check_source(source)
     try:
         config, _ = PreTrainedConfig.get_config_dict(source, **hub)
     except OSError as error:
@@ -36,7 +40,7 @@ def read_config(source: str, hub: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_generation_config(source: str, hub: dict[str, Any]) -> GenerationConfig:
-    if _find(source, "generation_config.json", hub):
+    if find(source, "generation_config.json", hub):
         return GenerationConfig.from_pretrained(source, **hub)
     return GenerationConfig.from_dict(read_config(source, hub), _from_model_config=True)
 
@@ -46,15 +50,15 @@ def read_weights(source: str, hub: dict[str, Any], variant: str | None = None) -
     tag = f".{variant}" if variant else ""
     for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
         names = [f"{stem}{tag}.{suffix}"]
-        if not _find(source, names[0], hub):
-            if not (index := _find(source, f"{stem}.{suffix}.index{tag}.json", hub)):
+        if not find(source, names[0], hub):
+            if not (index := find(source, f"{stem}.{suffix}.index{tag}.json", hub)):
                 continue
             names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
         return {key: tensor for name in names for key, tensor in _open(cached_file(source, name, **hub)).items()}
     raise InputError(f"{source} has no weights: neither model{tag}.safetensors nor pytorch_model{tag}.bin.")
 
 
-def _find(source: str, name: str, hub: dict[str, Any]) -> str | None:
+def find(source: str, name: str, hub: dict[str, Any]) -> str | None:
     return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from hf_longctx.checkpoints import files
+from hf_longctx.checkpoints import adapter, files
 from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.checkpoints.family import Family, require
 from hf_longctx.checkpoints.original import ORIGINAL, is_original
@@ -20,6 +20,7 @@ from hf_longctx.models.config import BackboneConfig
 
 def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool = True, **kwargs: Any) -> CausalLM:
     """One of our causal language models, with the logits of `source`: a Hub id, a folder or a loaded model.
+    An adapter's folder gives its base model, extended as it was in training, with the adapter merged.
 
     `kwargs` are those of `from_pretrained`, such as `dtype`, `device_map` and `quantization_config`. Files are
     read without a second copy of the weights. A loaded model's weights are copied, so that training leaves it as
@@ -28,6 +29,9 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
     hub = {name: kwargs.pop(name) for name in files.HUB_OPTIONS if name in kwargs}
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
+        if base := adapter.base_of(name, hub):
+            reach = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
+            return adapter.merged(from_checkpoint(base, **reach, **kwargs), name, hub)
         family, config = read_config(name, hub)
         if family is None:
             return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(name, **hub, **kwargs)
@@ -60,6 +64,9 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
 
 def read_config(source: str, hub: dict[str, Any] | None = None) -> tuple[Family | None, BackboneConfig]:
     """The checkpoint's family, or None if it is ours, and its config as one of ours. No weights are read."""
+    if base := adapter.base_of(source, hub or {}):
+        family, config = read_config(base)
+        return family, adapter.restore_extension(config, source, hub or {})
     fields = files.read_config(source, hub or {})
     if is_original(fields):
         return ORIGINAL, ORIGINAL.our_config(PreTrainedConfig(**fields))
@@ -99,7 +106,7 @@ def _convert_config(theirs: PreTrainedConfig) -> tuple[Family | None, BackboneCo
 
 def _our_weights(family: Family, config: BackboneConfig, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rename and split, as views. Every weight must be there, fit, and be used."""
-    expected, ours = family.weights(config), {}
+    expected, ours = family.weights(config), dict[str, Tensor]()
     embedding = next(iter(expected))
     aliases = {name.split(".", 1)[1]: name for name in expected if name != "lm_head.weight"}  # saved without a head
     aliases["backbone.embedding.weight"] = embedding  # early conversions of Mamba

@@ -1,7 +1,9 @@
 """Writes a model and its tokenizer to a folder, and never over something else."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -22,3 +24,10 @@ def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, fold
     if tokenizer is not None:
         tokenizer.model_max_length = max(tokenizer.model_max_length, length)
         tokenizer.save_pretrained(folder)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Whole or not at all."""
+    part = path.with_name(f"{path.name}.part")
+    part.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    part.replace(path)

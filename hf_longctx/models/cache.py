@@ -6,6 +6,7 @@ windows and Mamba on every transformers version, and beam search, copying and ba
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,8 @@ class Progress:
 
     def map(self, change: Callable[[Tensor], Tensor], names: tuple[str, ...] = ()) -> "Progress":
         values = {name: getattr(self, name) for name in names or [field.name for field in fields(self)]}
-        return replace(self, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
+        changed: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
+        return replace(self, **changed)
 
 
 class StateLayer(DynamicLayer):

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import sys
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
@@ -17,6 +18,7 @@ from hf_longctx.models.stub import write_stub
 from hf_longctx.ops.attention.reference import Pattern
 
 FORMAT_VERSION = 1
+LORA_TARGETS = tuple(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down", "in", "x", "dt", "out"))
 
 
 class BackboneConfig(PreTrainedConfig):
@@ -134,6 +136,12 @@ class BackboneConfig(PreTrainedConfig):
         if self.sliding_window is None or (self.window_layers is not None and layer_idx not in self.window_layers):
             return Pattern(scale)
         return Pattern(scale, self.sliding_window, self.sink_tokens)
+
+    def to_dict(self) -> dict[str, Any]:
+        # peft reads this just before it looks up default targets. Registering on import would load peft for everyone.
+        if peft := sys.modules.get("peft.utils.constants"):
+            peft.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(self.model_type, list(LORA_TARGETS))
+        return super().to_dict()
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         self.auto_map = write_stub(save_directory, type(self).__name__)

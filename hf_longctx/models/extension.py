@@ -117,7 +117,7 @@ METHODS: dict[str, Callable[..., Fields]] = {
     "lm_infinite": _lm_infinite,
 }
 _WINDOW_METHODS = ("sliding_window", "lm_infinite")
-_CHANGED_FIELDS = ("max_position_embeddings", "rope_parameters", "sliding_window", "window_layers", "sink_tokens")
+CHANGED_FIELDS = ("max_position_embeddings", "rope_parameters", "sliding_window", "window_layers", "sink_tokens")
 _WHOLE_NUMBERS = ("max_length", "original_max_position_embeddings", "sliding_window", "sink_tokens")
 
 
@@ -144,7 +144,7 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
     plan = make_plan(config, max_length, params.pop("original_max_position_embeddings", None))
     if method in _WINDOW_METHODS and "sliding_window" not in params:  # no layer is to see further than it was taught
         params["sliding_window"] = min(original["sliding_window"] or plan.length, plan.length)
-    changes = {"max_position_embeddings": max_length} | METHODS[method](plan, **params)
+    changes: Fields = {"max_position_embeddings": max_length} | METHODS[method](plan, **params)
     if "rope_parameters" in changes and "partial_rotary_factor" in config.rope:
         changes["rope_parameters"]["partial_rotary_factor"] = config.rope["partial_rotary_factor"]
 
@@ -156,7 +156,7 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
 
 def original_fields(config: BackboneConfig) -> Fields:
     """The fields that an extension changes, as they were before the first one."""
-    fields = config.extension["original"] if config.extension else {n: getattr(config, n) for n in _CHANGED_FIELDS}
+    fields = config.extension["original"] if config.extension else {n: getattr(config, n) for n in CHANGED_FIELDS}
     return copy.deepcopy(fields)
 
 

@@ -18,7 +18,8 @@ class LongCtxTrainingArguments(TrainingArguments):
     logging_steps: float = field(default=10, metadata={"help": "Steps between log lines."})
 
     def __post_init__(self) -> None:
-        if self.gradient_checkpointing is None and getattr(self, CHECKPOINTING) is None:
-            setattr(self, CHECKPOINTING, True)
+        given = [on for on in (self.gradient_checkpointing, getattr(self, CHECKPOINTING)) if on is not None]
+        self.gradient_checkpointing = None
+        setattr(self, CHECKPOINTING, all(given))
         super().__post_init__()
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and torch.accelerator.is_available()

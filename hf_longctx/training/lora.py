@@ -1,21 +1,68 @@
 """LoRA through peft."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
+from hf_longctx.checkpoints.adapter import save_adapter_base
+from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import unknown
 from hf_longctx.models.causal_lm import CausalLM
 
 
-def add_lora(model: CausalLM, rank: int, alpha: float | None = None, targets: list[str] | None = None) -> Any:
-    """By default on every linear layer of the blocks, with `alpha` twice the rank."""
-    from peft import LoraConfig, get_peft_model
+def add_lora(
+    model: CausalLM,
+    rank: int = 8,
+    *,
+    alpha: float | None = None,
+    targets: Sequence[str] | None = None,
+    also_train: Sequence[str] = (),
+) -> Any:
+    """A peft model whose saved adapter remembers the context extension. `from_checkpoint` opens that folder.
+
+    By default every linear layer of the blocks is adapted, with `alpha` twice the rank. `also_train` may name
+    "norms" and "embeddings", which are then trained in full.
+    """
+    config = lora_config(model, rank, alpha, targets, also_train)
+    config.base_model_name_or_path = model.name_or_path or None
+    return _adapted_class()(model, config)
+
+
+def lora_config(
+    model: CausalLM, rank: int, alpha: float | None, targets: Sequence[str] | None, also_train: Sequence[str] | None
+) -> Any:
+    from peft import LoraConfig
 
     linear = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    for target in targets or []:
-        if target not in linear:
-            raise unknown("LoRA target", target, sorted(linear))
-    modules = targets or sorted(linear - {"lm_head"})
-    config = LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules=modules, task_type="CAUSAL_LM")
-    return get_peft_model(model, config)
+    for target in set(targets or ()) - linear:
+        raise unknown("LoRA target", target, sorted(linear))
+    tied = model.config.tie_word_embeddings
+    parts = {
+        "norms": [name for name, module in model.named_modules() if isinstance(module, Norm)],
+        "embeddings": ["embed_tokens"] if tied else ["embed_tokens", "lm_head"],
+    }
+    for part in set(also_train or ()) - parts.keys():
+        raise unknown("part to train", part, parts)
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        target_modules=sorted(targets or linear - {"lm_head"}),
+        modules_to_save=[name for part in also_train or () for name in parts[part]] or None,
+        ensure_weight_tying=tied and "embeddings" in (also_train or ()),
+    )
+
+
+@functools.cache
+def _adapted_class() -> type:
+    from peft import PeftModelForCausalLM
+
+    class Adapted(PeftModelForCausalLM):
+        def save_pretrained(self, save_directory: str, *args: Any, **kwargs: Any) -> None:
+            super().save_pretrained(save_directory, *args, **kwargs)
+            if kwargs.get("is_main_process", True):
+                save_adapter_base(self, save_directory)
+
+    return Adapted

@@ -1,9 +1,10 @@
 """The settings of `hf-longctx train`, other than transformers' training arguments."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from hf_longctx.data.best_fit import Overflow
+from hf_longctx.data.corpus import Objective
+from hf_longctx.data.rows import Overflow, Strategy
 from hf_longctx.messages import InputError
 
 
@@ -24,32 +25,46 @@ class Recipe:
     method: str | None = _setting(None, "How to extend. Default: yarn, if max_length exceeds the model's.")
     method_params: dict | None = _setting(None, "The method's parameters, such as {rope_theta: 500000}.")
 
-    data: list[str] | None = _setting(None, "Text files, JSONL files, folders, or builtin:python.")
-    text_field: str = _setting("text", "The field of a JSONL record that holds its text.")
+    objective: Objective = _setting("sft", "pretrain: every token is a label; sft: of chats, only answers; or dpo.")
+    dpo_params: dict | None = _setting(None, "Fields of TRL's DPOConfig, such as {beta: 0.1}.")
+
+    data: list[str] | None = _setting(None, "Files, folders, Hub names, builtin:python, or {path: ..., weight: ...}.")
+    columns: dict | None = _setting(None, "Other names for a record's fields, such as {text: body}.")
+    skip_bad_rows: bool = _setting(False, "Count and leave out faulty records, and do not stop at the first.")
+    streaming: bool = _setting(False, "Read the data while training. Needs max_steps.")
     eval_data: list[str] | None = _setting(None, "Held-out text. Default: the ends of the longest documents.")
     eval_documents: int = _setting(4, "How many documents to measure perplexity on; 0 for none.")
 
-    row_length: int | None = _setting(None, "Tokens per packed row. Default: max_length.")
+    row_length: int | None = _setting(None, "Tokens per packed row. Default: max_length; for DPO, the original length.")
+    packing: Strategy = _setting("best_fit", "How rows are filled: best_fit or concatenate.")
     overflow: Overflow = _setting("split", "For a document longer than a row: split, truncate or drop.")
+    cut_answers: bool = _setting(False, "Cut a long chat anywhere, and not only after an answer.")
     across_documents: bool = _setting(False, "Let the documents of a row see each other.")
     pose: bool = _setting(False, "Spread the positions of shorter rows over max_length (PoSE).")
 
     lora_rank: int = _setting(0, "The rank of LoRA; 0 trains every weight.")
     lora_alpha: float | None = _setting(None, "Default: twice the rank.")
     lora_targets: list[str] | None = _setting(None, "Layers to adapt. Default: every linear layer but the head.")
+    lora_also_train: list[str] | None = _setting(None, "What to train in full beside LoRA: norms, embeddings.")
+
+    resume: bool = _setting(False, "Go on with the run in output_dir, from its last whole checkpoint.")
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.architecture is None):
             raise InputError("Give either a model to start from, or the architecture of a new one.")
-        if self.architecture is not None:
-            if self.tokenizer is None:
-                raise InputError("A new architecture needs a tokenizer.")
-            if self.lora_rank or self.method or self.method_params:
-                raise InputError("lora_rank and method adapt a trained model. A new architecture takes neither.")
+        if self.architecture is not None and self.tokenizer is None:
+            raise InputError("A new architecture needs a tokenizer.")
         if not self.data:
             raise InputError("Give the data to train on.")
-        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
-            raise InputError("lora_alpha and lora_targets need a lora_rank.")
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets or self.lora_also_train):
+            raise InputError("lora_alpha, lora_targets and lora_also_train need a lora_rank.")
+        if self.objective == "dpo" and (self.pose or self.across_documents):
+            raise InputError("DPO packs no rows, so it takes neither pose nor across_documents.")
         for name, least in {"max_length": 2, "row_length": 2, "eval_documents": 0, "lora_rank": 0}.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"{name} must be at least {least}, not {value}.")
+
+
+class Stage(NamedTuple):
+    recipe: Recipe
+    arguments: dict[str, Any]  # of LongCtxTrainingArguments

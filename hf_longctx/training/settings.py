@@ -1,4 +1,4 @@
-"""Reads a YAML recipe and command-line flags into a `Recipe` and training arguments. Flags win."""
+"""Reads a YAML recipe and command-line flags into the stages of a run. Flags win."""
 
 import argparse
 import dataclasses
@@ -13,9 +13,10 @@ from transformers import HfArgumentParser
 
 from hf_longctx.messages import InputError, unknown
 from hf_longctx.training.arguments import LongCtxTrainingArguments
-from hf_longctx.training.recipe import Recipe
+from hf_longctx.training.recipe import Recipe, Stage
 
-_MAPPINGS = ("architecture", "method_params")
+_MAPPINGS = ("architecture", "method_params", "columns", "dpo_params")
+_WHOLE_RUN = ("model", "architecture", "tokenizer", "output_dir", "resume")
 _MOST_BYTES = 1 << 20
 
 
@@ -39,7 +40,18 @@ class _Parser(HfArgumentParser):
         raise InputError(re.sub(r"^argument --(\w+)\S*:", r"\1:", message) + ".")
 
 
-def read_settings(path: Path | None, flags: Sequence[str] = ()) -> tuple[Recipe, LongCtxTrainingArguments]:
+def read_settings(path: Path | None, flags: Sequence[str] = ()) -> list[Stage]:
+    """A stage's own keys win over those at the top of the recipe."""
+    shared = {_setting_name(key): value for key, value in ({} if path is None else _read_file(path)).items()}
+    stages = shared.pop("stages", [{}])
+    if not stages or not isinstance(stages, list) or not all(isinstance(stage, dict) for stage in stages):
+        raise InputError("stages must be a list, with `key: value` pairs in each item.")
+    for key in {_setting_name(key) for stage in stages for key in stage} & set(_WHOLE_RUN):
+        raise InputError(f"{key} belongs to the whole run. Move it from the stage to the top of the recipe.")
+    return [_read_stage(shared | {_setting_name(key): value for key, value in own.items()}, flags) for own in stages]
+
+
+def _read_stage(given: dict[str, Any], flags: Sequence[str]) -> Stage:
     parser = _Parser((Recipe, LongCtxTrainingArguments), allow_abbrev=False, add_help=False)
     actions = {action.dest: action for action in reversed(parser._actions)}  # a --no_x twin comes second
     for name in _MAPPINGS:
@@ -50,10 +62,9 @@ def read_settings(path: Path | None, flags: Sequence[str] = ()) -> tuple[Recipe,
 
     # A recipe's values go through the same parser as flags, so that both are checked alike.
     values = argparse.Namespace()
-    for key, value in ({} if path is None else _read_file(path)).items():
-        name = _setting_name(key)
+    for name, value in given.items():
         if name not in actions:
-            raise unknown("recipe key", key, actions)
+            raise unknown("recipe key", name, [*actions, "stages"])
         if value is not None:
             _parse(parser, _as_flags(name, value, actions[name]), values)
     _parse(parser, flags, values)
@@ -63,13 +74,19 @@ def read_settings(path: Path | None, flags: Sequence[str] = ()) -> tuple[Recipe,
     if not values.output_dir:
         raise InputError("Give an output_dir for the trained model.")
 
-    def build(kind: Any) -> Any:
-        return kind(**{f.name: getattr(values, f.name) for f in dataclasses.fields(kind) if f.init})
+    def chosen(kind: Any) -> dict[str, Any]:
+        return {f.name: getattr(values, f.name) for f in dataclasses.fields(kind) if f.init}
 
+    stage = Stage(Recipe(**chosen(Recipe)), chosen(LongCtxTrainingArguments))
     try:
-        return build(Recipe), build(LongCtxTrainingArguments)
+        args = LongCtxTrainingArguments(**stage.arguments)
     except ValueError as error:
         raise InputError(str(error)) from error
+    if args.resume_from_checkpoint:
+        raise InputError("Use --resume in place of resume_from_checkpoint: it finds the last whole checkpoint.")
+    if stage.recipe.streaming and args.max_steps <= 0:
+        raise InputError("A stream has no length, so streaming needs max_steps.")
+    return stage
 
 
 def _setting_name(key: object) -> str:
@@ -85,12 +102,16 @@ def _as_flags(name: str, value: Any, action: argparse.Action) -> list[str]:
     if isinstance(value, list):
         if action.nargs != "+" and len(value) > 1:
             raise InputError(f"{name} takes one value, not a list.")
-        return [f"--{name}", *map(str, value)] if value or action.nargs != "+" else []
+        return [f"--{name}", *map(_as_text, value)] if value or action.nargs != "+" else []
     if isinstance(value, bool) and action.choices:  # YAML reads the strategy `no` as false
         value = "yes" if value else "no"
     if isinstance(value, float) and value.is_integer() and action.type is int:
         value = int(value)
-    return [f"--{name}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
+    return [f"--{name}={_as_text(value)}"]
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
 def _read_file(path: Path) -> dict[Any, Any]:

@@ -1,0 +1,58 @@
+"""LoRA adapters. peft records only the base model's name, so the context extension is stored beside its files."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from hf_longctx.checkpoints import files
+from hf_longctx.messages import InputError, say_once
+from hf_longctx.models.config import FORMAT_VERSION, BackboneConfig
+from hf_longctx.models.extension import CHANGED_FIELDS
+
+_FILE = "longctx_adapter.json"
+
+
+def save_adapter_base(model: Any, folder: str | os.PathLike) -> None:
+    """Does nothing unless `model` is one of ours with an adapter."""
+    if hasattr(model, "peft_config") and isinstance(model.config, BackboneConfig):
+        fields = {name: getattr(model.config, name) for name in ("format_version", "extension", *CHANGED_FIELDS)}
+        Path(folder, _FILE).write_text(json.dumps(fields, indent=2), encoding="utf-8")
+
+
+def base_of(source: str, hub: dict[str, Any]) -> str | None:
+    """The name of the base model, if `source` holds an adapter and no model."""
+    files.check_source(source)
+    try:
+        path = None if files.find(source, "config.json", hub) else files.find(source, "adapter_config.json", hub)
+    except OSError:  # reading its config says why
+        return None
+    if path and not (base := json.loads(Path(path).read_bytes()).get("base_model_name_or_path")):
+        raise InputError(
+            f"The adapter {source} names no base model. Load it with peft, onto the model it was made for."
+        )
+    return base if path else None
+
+
+def restore_extension(config: BackboneConfig, source: str, hub: dict[str, Any]) -> BackboneConfig:
+    if not (path := files.find(source, _FILE, hub)):
+        say_once(
+            f"{source} has no {_FILE}, so the context is its base model's. Repeat any extend_context of its training."
+        )
+        return config
+    fields = json.loads(Path(path).read_bytes())
+    if fields.pop("format_version") > FORMAT_VERSION:
+        raise InputError(f"The adapter {source} has a newer format than this hf_longctx reads. Upgrade hf_longctx.")
+    config.update(fields)
+    return config
+
+
+def merged(model: Any, source: str, hub: dict[str, Any]) -> Any:
+    from peft import PeftModel, load_peft_weights
+
+    modules = {name for name, _ in model.named_modules()}
+    for key in load_peft_weights(source, device="cpu", **hub):  # peft would pass over these with a warning
+        if ".lora_" in key and key.removeprefix("base_model.model.").partition(".lora_")[0] not in modules:
+            raise InputError(f"The adapter {source} was made for another model: it has {key}. Merge it there first.")
+    restore_extension(model.config, source, hub)
+    return PeftModel.from_pretrained(model, source, **hub).merge_and_unload().requires_grad_()

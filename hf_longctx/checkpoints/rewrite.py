@@ -1,0 +1,56 @@
+"""From one checkpoint folder to another: converted, extended or exported."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hf_longctx.checkpoints.export import stock_config, to_stock
+from hf_longctx.checkpoints.load import from_checkpoint, read_config
+from hf_longctx.checkpoints.output import check_unused, save
+from hf_longctx.checkpoints.tokenizer import load_tokenizer
+from hf_longctx.messages import InputError, logger
+from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.models.extension import extend_context
+
+
+def rewrite(
+    source: str,
+    output: Path,
+    *,
+    tokenizer: str | None = None,
+    dtype: str = "auto",
+    extension: dict[str, Any] | None = None,
+    stock: bool = False,
+    search: Callable[[CausalLM, Any], dict[str, Any]] | None = None,
+) -> dict[str, Any]:
+    """`extension` holds arguments of `extend_context`, and `search` finds more with the model and its tokenizer.
+
+    All that can be checked is, before the weights are read.
+    """
+    check_unused(output)
+    config = read_config(source)[1]
+    if extension:
+        extend_context(config, **extension)
+    if stock:
+        stock_config(config)
+    try:
+        vocabulary = load_tokenizer(tokenizer or source)
+    except InputError:
+        if tokenizer or search:
+            raise
+        logger.warning(f"{source} has no tokenizer, so none is saved. Name one with --tokenizer.")
+        vocabulary = None
+
+    model = from_checkpoint(source, dtype=dtype)
+    if extension:
+        extend_context(model, **extension | (search(model, vocabulary) if search else {}))
+    length = model.config.context_length if "attention" in model.config.mixers else None
+    result = to_stock(model, copy=False) if stock else model
+    save(result, vocabulary, output, length or 0)
+    return {
+        "output_dir": str(output),
+        "model_type": result.config.model_type,
+        "parameters": result.num_parameters(),
+        "max_length": length,
+        "rope_parameters": model.config.rope if model.config.uses_rope else None,
+    }

@@ -1,0 +1,46 @@
+"""DPO through TRL, on pairs that are tokenised already."""
+
+import dataclasses
+from copy import deepcopy
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_longctx.compat import CHECKPOINTING
+from hf_longctx.messages import InputError, unknown
+from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.training.arguments import LongCtxTrainingArguments
+from hf_longctx.training.recipe import Stage
+from hf_longctx.training.trainer import CarefulTrainer
+
+try:
+    from trl import DPOConfig, DPOTrainer
+except ModuleNotFoundError as error:
+    raise InputError('DPO needs TRL. Install the dpo extra: pip install ".[dpo]"') from error
+
+
+class _Trainer(CarefulTrainer, DPOTrainer):
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return dataset
+
+
+def dpo_arguments(stage: Stage) -> DPOConfig:
+    own = {f.name for f in dataclasses.fields(DPOConfig)} - stage.arguments.keys() - {"max_length"}
+    for name in (stage.recipe.dpo_params or {}).keys() - own:
+        raise unknown("key of dpo_params", name, sorted(own))
+    usual = LongCtxTrainingArguments(**stage.arguments)
+    shared = stage.arguments | {"gradient_checkpointing": None, "logging_first_step": True}
+    shared |= {name: getattr(usual, name) for name in (CHECKPOINTING, "dataloader_pin_memory")}
+    try:  # pairs that are too long are dropped beforehand; TRL would cut their answers
+        return DPOConfig(**shared, **stage.recipe.dpo_params or {}, max_length=None)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"dpo_params: {error}") from error
+
+
+def dpo_trainer(
+    model: CausalLM, args: DPOConfig, pairs: Any, held_out: Any, tokenizer: PreTrainedTokenizerBase, lora: Any
+) -> Any:
+    """The reference is the model as it is now. Left to itself, TRL would load the one it began as."""
+    reference = None if lora else deepcopy(model)  # with LoRA, the model without its adapter
+    data = {"train_dataset": pairs, "eval_dataset": held_out, "processing_class": tokenizer}
+    return _Trainer(model, reference, args, **data, peft_config=lora)

@@ -1,0 +1,143 @@
+"""Everything about a stage that needs no weights: its config, its lengths and its data. Bad input ends here."""
+
+import dataclasses
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+
+from hf_longctx.data.corpus import load_corpus
+from hf_longctx.data.holdout import hold_out
+from hf_longctx.data.pack import pack_dataset
+from hf_longctx.data.sources import Source, as_source
+from hf_longctx.messages import InputError, logger, unknown
+from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
+from hf_longctx.models.extension import extend_context, make_plan
+from hf_longctx.training.lora import lora_config
+from hf_longctx.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Outline:
+    config: BackboneConfig  # after any extension
+    extension: dict[str, Any] | None  # the arguments of extend_context
+    length: int
+    row_length: int
+    sources: list[Source]
+    eval_sources: list[Source]
+
+
+def new_config(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> BackboneConfig:
+    if recipe.lora_rank or recipe.method or recipe.method_params:
+        raise InputError("lora_rank and method adapt a trained model. A new architecture takes neither.")
+    given = recipe.architecture or {}
+    known = [field.name for field in dataclasses.fields(LongCtxHybridConfig)]
+    kind = LongCtxHybridConfig if "mixers" in given else LongCtxConfig
+    for name in given:
+        if name not in (*known, "rms_norm_eps", "rope_theta"):
+            raise unknown("architecture field", name, known)
+        if name in known and name not in kind.__dataclass_fields__:
+            raise InputError(f"architecture: {name} belongs to a hybrid, which also needs `mixers`.")
+    fields = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    fields |= {"vocab_size": len(tokenizer)} | ({"max_position_embeddings": n} if (n := recipe.max_length) else {})
+    try:
+        return kind(**fields | given)
+    except StrictDataclassError as error:
+        raise InputError(f"architecture: {error.__cause__}") from error
+
+
+def outline(recipe: Recipe, config: BackboneConfig, earlier: Recipe | None) -> Outline:
+    """`config` is the model as the stage finds it, and `earlier` is the stage before."""
+    config, length, extension = deepcopy(config), recipe.max_length or config.context_length, None
+    asked = recipe.method, recipe.method_params
+    is_new = any(asked) and (earlier is None or asked != (earlier.method, earlier.method_params))
+    if is_new or (config.uses_rope and length > config.context_length):
+        method = recipe.method or (config.extension or {}).get("method", "yarn")
+        extension = {"max_length": length, "method": method, **(recipe.method_params or {})}
+        extend_context(config, **extension)
+
+    short = recipe.objective == "dpo" and config.extension
+    row_length = recipe.row_length or (
+        min(length, make_plan(config, config.context_length).length) if short else length
+    )
+    if row_length > length:
+        raise InputError(f"row_length ({row_length:,}) must not exceed max_length ({length:,}).")
+    if recipe.pose and not (config.uses_rope and row_length < length):
+        raise InputError("pose needs a model with RoPE, and a row_length below max_length.")
+    if recipe.lora_rank:
+        with torch.device("meta"):
+            empty = AutoModelForCausalLM.from_config(deepcopy(config))
+        lora_config(empty, recipe.lora_rank, recipe.lora_alpha, recipe.lora_targets, recipe.lora_also_train)
+
+    sources = [as_source(given, recipe.columns).open(recipe.streaming) for given in recipe.data or []]
+    eval_sources = [as_source(given, recipe.columns).open() for given in recipe.eval_data or []]
+    if len({source.weight is None for source in sources}) > 1:
+        raise InputError("Give a weight to every source of data, or to none.")
+    reserved = {path.resolve() for source in eval_sources for path in source.files}
+    for index, source in enumerate(sources):  # held-out files are not trained on, even if they lie in a folder of data
+        sources[index] = replace(source, files=tuple(path for path in source.files if path.resolve() not in reserved))
+        if source.files and not sources[index].files:
+            raise InputError(f"Every file of {source} is also in eval_data, which leaves nothing to train on.")
+    return Outline(config, extension, length, row_length, sources, eval_sources)
+
+
+def prepare_data(
+    recipe: Recipe, stage: Outline, tokenizer: PreTrainedTokenizerBase, seed: int
+) -> tuple[Any, list[dict[str, Any]]]:
+    """The rows to train on, and the held-out documents."""
+    import datasets
+
+    def load(sources: list[Source], streaming: bool = False) -> list[Any]:
+        return [load_corpus(s, tokenizer, recipe.objective, recipe.skip_bad_rows, streaming).documents for s in sources]
+
+    def to_rows(documents: Any) -> Any:
+        if recipe.objective == "dpo":
+            return _pairs_that_fit(documents, stage.row_length)
+        options: Any = {"overflow": recipe.overflow, "strategy": recipe.packing, "cut_answers": recipe.cut_answers}
+        return pack_dataset(documents, stage.row_length, **options)
+
+    weights = [source.weight for source in stage.sources if source.weight]
+    parts, held_out = load(stage.sources, recipe.streaming), []
+    parts = parts if weights else [datasets.concatenate_datasets(parts)]
+    if stage.eval_sources and recipe.objective == "dpo":
+        held_out = list(to_rows(datasets.concatenate_datasets(load(stage.eval_sources))))
+    elif stage.eval_sources:
+        measured = datasets.concatenate_datasets(load(stage.eval_sources))
+        measured = measured.select(range(min(len(measured), recipe.eval_documents)))
+        held_out = [{name: row[name][: stage.length] for name in ("input_ids", "labels")} for row in measured]
+    elif not recipe.streaming and recipe.objective != "dpo":
+        for index, part in enumerate(parts):  # the sources take turns
+            parts[index], held = hold_out(part, len(range(index, recipe.eval_documents, len(parts))), stage.length)
+            held_out += held
+
+    rows = [to_rows(part) for part in parts]
+    if len(rows) > 1:  # the smaller sources repeat, so that none loses a row
+        shares = [weight / sum(weights) for weight in weights]
+        rows = rows if recipe.streaming else [part.shuffle(seed) for part in rows]
+        rows = [datasets.interleave_datasets(rows, shares, seed, stopping_strategy="all_exhausted")]
+    if recipe.streaming:
+        next(iter(rows[0]), None)  # a fault at its beginning shows before the model loads
+    else:
+        logger.info(
+            f"{sum(map(len, parts)):,} documents make {len(rows[0]):,} rows of up to {stage.row_length:,} tokens."
+        )
+    return rows[0], held_out
+
+
+def _pairs_that_fit(pairs: Any, length: int) -> Any:
+    def fits(pair: dict[str, list[int]]) -> bool:
+        return len(pair["prompt_ids"]) + max(len(pair["chosen_ids"]), len(pair["rejected_ids"])) <= length
+
+    kept = pairs.filter(fits)
+    if not hasattr(pairs, "__len__"):
+        logger.warning(f"Pairs in the stream that are longer than {length:,} tokens are dropped.")
+    elif not len(kept):
+        raise InputError(f"No pair fits in {length:,} tokens. Raise row_length.")
+    elif len(kept) < len(pairs):
+        logger.warning(
+            f"{len(pairs) - len(kept):,} of {len(pairs):,} pairs are longer than {length:,} tokens and were dropped."
+        )
+    return kept
