@@ -5,14 +5,18 @@ import sys
 
 import typer
 
-from hf_longctx.cli import train
+from hf_longctx.cli import convert, data, doctor, evaluate, extend, generate, train
 from hf_longctx.messages import InputError, logger
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=train.CONTEXT, epilog=train.EPILOG)(train.train)
+for _command in (extend.extend, convert.convert, convert.export, generate.generate, doctor.doctor):
+    app.command()(_command)
+app.add_typer(data.app, name="data")
+app.add_typer(evaluate.app, name="eval")
 
 
-@app.callback()
+@app.callback(context_settings={"token_normalize_func": lambda flag: flag.replace("_", "-")})
 def _about() -> None:
     """Long context for Hugging Face transformers."""
 

@@ -1,18 +1,56 @@
-"""How commands print their results: a table, or with `--json` one object and nothing else on stdout."""
+"""Options that commands share, and how they print: a table, or with `--json` one object and nothing else on stdout."""
 
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal
 
+import torch
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from tqdm.auto import tqdm
+
+from hf_longctx.messages import InputError
+from hf_longctx.models.extension import METHODS
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+ModelArgument = Annotated[str, typer.Argument(help="A Hub id or a folder.", show_default=False)]
+TokenizerOption = Annotated[str | None, typer.Option(help="A Hub id or a folder. Default: the model's.")]
+DtypeOption = Annotated[Literal["auto", "float32", "bfloat16", "float16"], typer.Option(help="Of the weights.")]
+DeviceOption = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the accelerator, if any.")]
+MethodOption = Annotated[str, typer.Option(help=f"How to extend: {', '.join(METHODS)}.")]
+ParamOption = Annotated[
+    list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Of the method, such as rope_theta=500000.")
+]
 Report = dict[str, Any]
+
+
+def assignments(items: Iterable[str] | None) -> dict[str, str]:
+    for item in items or ():
+        if "=" not in item:
+            raise InputError(f"Expected NAME=VALUE, not {item!r}.")
+    return dict(item.split("=", 1) for item in items or ())
+
+
+def extension(max_length: int, method: str, params: Iterable[str] | None) -> dict[str, Any]:
+    """The arguments of `extend_context`."""
+    try:
+        return {name: json.loads(v) for name, v in assignments(params).items()} | {
+            "max_length": max_length,
+            "method": method,
+        }
+    except json.JSONDecodeError as error:
+        raise InputError(f"A --param takes a number or a list of numbers, not {error.doc!r}.") from None
+
+
+def pick_device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device {name}: {str(error).splitlines()[0]}") from None
 
 
 def report(work: Callable[[], Report], show: Callable[[Report], None], as_json: bool) -> Report:
@@ -32,3 +70,17 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     for row in rows:
         table.add_row(*row)
     Console(markup=False, highlight=False).print(table)
+
+
+@contextlib.contextmanager
+def reading(model: Any, tokens: int) -> Iterator[None]:
+    """A progress bar over the chunks of a prompt."""
+    bar = tqdm(total=tokens, desc="Reading", unit="token", leave=False, delay=2)
+
+    def advance(_: Any, __: Any, output: Any) -> None:
+        bar.update(output.last_hidden_state.shape[1])
+        if bar.n >= tokens:
+            bar.close()
+
+    with bar, model.model.register_forward_hook(advance):
+        yield

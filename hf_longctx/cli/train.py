@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from hf_longctx.cli.report import JsonFlag, Report, print_table, report
+from hf_longctx.cli.common import JsonFlag, Report, print_table, report
 from hf_longctx.training.recipe import Recipe
 
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -27,10 +27,15 @@ def train(context: typer.Context, as_json: JsonFlag = False) -> None:
 
     flags = list(context.args)
     path = Path(flags.pop(0)) if flags and not flags[0].startswith("-") else None
-    report(lambda: run_recipe(*read_settings(path, flags)), _show, as_json)
+    report(lambda: run_recipe(read_settings(path, flags)), _show, as_json)
 
 
 def _show(result: Report) -> None:
+    for earlier in result["earlier_stages"]:
+        _show(earlier)
+    if steps := [line for line in result["log"] if "rewards/margins" in line]:
+        rows = [[str(line["step"]), f"{line['loss']:.4f}", f"{line['rewards/margins']:.4f}"] for line in steps]
+        print_table("DPO", ["step", "loss", "reward margin"], rows if len(rows) < 12 else rows[:1] + rows[-10:])
     if ranges := result["perplexity"]:
         stages = [stage for stage in ("before", "extended", "after") if stage in ranges[0]]
         rows = [

@@ -1,14 +1,15 @@
 """Perplexity by position, weighted by tokens, without full logits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from hf_longctx.models.causal_lm import CausalLM
-from hf_longctx.ops.logprobs import token_logprobs
+from hf_longctx.ops.logprobs import IGNORE, token_logprobs
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ class PositionLosses:
 
 
 @torch.no_grad()
-def position_losses(model: CausalLM, documents: Sequence[Sequence[int]], progress: str | None = None) -> PositionLosses:
-    """Read each document in one pass. `progress` is the label of a progress bar, which moves layer by layer."""
-    longest = max(map(len, documents))
+def position_losses(
+    model: CausalLM, documents: Sequence[Mapping[str, Any]], progress: str | None = None
+) -> PositionLosses:
+    """Read each document, `{"input_ids", "labels"?}`, in one pass. `progress` labels a bar that moves by layers."""
+    longest = max(len(document["input_ids"]) for document in documents)
     losses = PositionLosses(torch.zeros(longest, dtype=torch.float64), torch.zeros(longest, dtype=torch.long))
     layers, was_training = model.model.layers, model.training
     with tqdm(total=len(documents) * len(layers), desc=progress, unit="layer", disable=progress is None) as bar:
@@ -44,11 +47,12 @@ def position_losses(model: CausalLM, documents: Sequence[Sequence[int]], progres
         try:
             model.eval()
             for document in documents:
-                ids = torch.tensor([document], device=model.device)
+                ids = torch.tensor([document["input_ids"]], device=model.device)
+                targets = torch.tensor(document.get("labels", document["input_ids"])[1:])
                 hidden = model.model(ids, use_cache=False).last_hidden_state
-                logprobs = token_logprobs(hidden[0, :-1], model.lm_head, ids[0, 1:], model.config.vocab_size)
-                losses.total[1 : len(document)] -= logprobs.cpu()
-                losses.count[1 : len(document)] += 1
+                logprobs = token_logprobs(hidden[0, :-1], model.lm_head, targets, model.config.vocab_size)
+                losses.total[1 : ids.shape[1]] -= logprobs.cpu()
+                losses.count[1 : ids.shape[1]] += targets != IGNORE
         finally:
             model.train(was_training)
             for hook in hooks:

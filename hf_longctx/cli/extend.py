@@ -1,0 +1,51 @@
+"""`hf-longctx extend`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hf_longctx.checkpoints.rewrite import rewrite
+from hf_longctx.cli import common
+from hf_longctx.cli.convert import OutputArgument, show_saved
+from hf_longctx.data.corpus import long_documents
+from hf_longctx.data.sources import as_source
+from hf_longctx.evaluation.longrope import search_longrope
+from hf_longctx.messages import InputError
+
+
+def extend(
+    model: common.ModelArgument,
+    output: OutputArgument,
+    max_length: Annotated[int, typer.Option(help="The context length to reach.", show_default=False)],
+    method: common.MethodOption = "yarn",
+    param: common.ParamOption = None,
+    stock: Annotated[bool, typer.Option("--stock", help="Save a plain transformers model.")] = False,
+    search: Annotated[list[str] | None, typer.Option(help="For longrope: long text to search the factors on.")] = None,
+    search_documents: Annotated[int, typer.Option(min=1, help="How many documents each trial reads.")] = 4,
+    budget: Annotated[int, typer.Option(min=1, help="Trials of the search.")] = 64,
+    seed: int = 0,
+    device: common.DeviceOption = None,
+    tokenizer: common.TokenizerOption = None,
+    dtype: common.DtypeOption = "auto",
+    as_json: common.JsonFlag = False,
+) -> None:
+    """Extend a model's context, without training.
+
+    A search keeps its trials in OUTPUT.search.json, and goes on from there when the command is run again.
+    """
+    if search and method != "longrope":
+        raise InputError("--search needs --method longrope.")
+    extension, sources = common.extension(max_length, method, param), [as_source(path).open() for path in search or []]
+
+    def find(loaded: Any, vocabulary: Any) -> dict[str, Any]:
+        documents = long_documents(sources, vocabulary, max_length, search_documents)
+        options = {name: value for name, value in extension.items() if name != "method"}
+        log = Path(f"{output.resolve()}.search.json")
+        trials = search_longrope(
+            loaded.to(common.pick_device(device)), documents, budget=budget, seed=seed, log=log, **options
+        )
+        return {"long_factor": trials[0]["long_factor"]}
+
+    options: Any = {"tokenizer": tokenizer, "dtype": dtype, "stock": stock, "search": find if search else None}
+    common.report(lambda: rewrite(model, output, extension=extension, **options), show_saved, as_json)

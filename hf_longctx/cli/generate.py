@@ -1,0 +1,53 @@
+"""`hf-longctx generate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from transformers import TextStreamer, set_seed
+
+from hf_longctx.checkpoints.load import from_checkpoint, read_config
+from hf_longctx.checkpoints.tokenizer import load_tokenizer
+from hf_longctx.cli import common
+from hf_longctx.data.encode import Encoder
+from hf_longctx.data.read import read_text
+from hf_longctx.evaluation.answer import check_fits, complete, question_prompt
+from hf_longctx.models.extension import extend_context
+
+
+def generate(
+    model: common.ModelArgument,
+    file: Annotated[Path | None, typer.Option(help="A text file to read.")] = None,
+    question: Annotated[str, typer.Option(help="Asked after the text. Without one, the text is continued.")] = "",
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    chunk_size: Annotated[int, typer.Option(min=1, help="Tokens of the prompt read at a time.")] = 2048,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
+    seed: int = 0,
+    chat: Annotated[bool | None, typer.Option(help="Use the chat template. Default: for a question, if any.")] = None,
+    max_length: Annotated[int | None, typer.Option(help="Extend the context to this first.")] = None,
+    method: common.MethodOption = "yarn",
+    param: common.ParamOption = None,
+    device: common.DeviceOption = None,
+    tokenizer: common.TokenizerOption = None,
+    dtype: common.DtypeOption = "auto",
+    as_json: common.JsonFlag = False,
+) -> None:
+    """Answer a question about a long file."""
+    text, place, config = read_text(file) if file else "", common.pick_device(device), read_config(model)[1]
+    encoder = Encoder(load_tokenizer(tokenizer or model))
+    prompt = question_prompt(encoder, text, question, chat if question else bool(chat))
+    extension = common.extension(max_length, method, param) if max_length else None
+    check_fits(extend_context(config, **extension) if extension else config, len(prompt) + max_new_tokens)
+
+    loaded = from_checkpoint(model, dtype=dtype, device_map=place)
+    if extension:
+        extend_context(loaded, **extension)
+    set_seed(seed)
+    streamer = None if as_json else TextStreamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    options = {"prefill_chunk_size": chunk_size, "temperature": temperature, "streamer": streamer}
+    with common.reading(loaded, len(prompt)):
+        new = complete(loaded, encoder, prompt, max_new_tokens, **options)
+    answer = encoder.tokenizer.decode(new, skip_special_tokens=True)
+    common.report(
+        lambda: {"answer": answer, "prompt_tokens": len(prompt), "new_tokens": len(new)}, lambda _: None, as_json
+    )

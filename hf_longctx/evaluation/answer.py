@@ -1,0 +1,42 @@
+"""Asks a model about a long text."""
+
+from typing import Any
+
+import torch
+
+from hf_longctx.data.encode import Encoder
+from hf_longctx.messages import InputError
+from hf_longctx.models.config import BackboneConfig
+
+
+def question_prompt(encoder: Encoder, text: str, question: str, chat: bool | None = None) -> list[int]:
+    """The question comes after the text, where models heed it best. A chat template is used if there is one."""
+    chat = bool(encoder.tokenizer.chat_template) if chat is None else chat
+    if not (text + question).strip():
+        raise InputError("There is neither a text nor a question.")
+    if question:
+        text = f"{text.rstrip()}\n\n{question if chat else f'Question: {question}'}".lstrip() + "\nAnswer:" * (not chat)
+    return encoder.prompt(text, chat)
+
+
+def check_fits(config: BackboneConfig, tokens: int) -> None:
+    """Only RoPE outside a window sets a limit."""
+    attends_far = any(
+        kind == "attention" and not config.attention_pattern(i).window for i, kind in enumerate(config.mixers)
+    )
+    if config.use_rope and attends_far and tokens > config.context_length:
+        raise InputError(
+            f"The prompt and the answer take up to {tokens:,} tokens, but the model reads {config.context_length:,}. "
+            "Extend it with --max-length."
+        )
+
+
+def complete(model: Any, encoder: Encoder, prompt: list[int], max_new_tokens: int, **options: Any) -> list[int]:
+    """The new tokens. `options` are those of `generate`; without a `temperature` above 0, decoding is greedy."""
+    ids, stops = torch.tensor([prompt], device=model.device), model.generation_config.eos_token_id
+    stops = [*([stops] if isinstance(stops, int) else stops or []), *encoder.end]
+    temperature = options.pop("temperature", 0)
+    options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options |= {"eos_token_id": stops, "pad_token_id": stops[0]} if stops else {}
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **options)
+    return out[0, len(prompt) :].tolist()

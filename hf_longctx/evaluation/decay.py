@@ -1,0 +1,32 @@
+"""How RoPE makes a score fall with distance, under each way of extending it."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+
+import torch
+from torch import Tensor
+
+from hf_longctx.layers.rope import frequencies
+from hf_longctx.messages import InputError
+from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.extension import extend_context
+
+UNCHANGED = "unchanged"
+
+
+def rope_decay(config: BackboneConfig, max_length: int, methods: Sequence[str]) -> dict[str, Tensor]:
+    """For the config as it is and under each method: the dot product of an all-ones query and key, at each distance
+    below `max_length`. It is NaN where a window hides the key. Beyond `lm_infinite`'s window it is a sink's."""
+    if not config.uses_rope:
+        raise InputError("This model has no RoPE.")
+    extended = {method: extend_context(deepcopy(config), max_length, method) for method in methods}
+    return {name: _curve(variant, max_length) for name, variant in ({UNCHANGED: config} | extended).items()}
+
+
+def _curve(config: BackboneConfig, length: int) -> Tensor:
+    inverse, scale = frequencies(config, torch.tensor(length))
+    distance = torch.arange(length, dtype=torch.float64)
+    pattern = config.attention_pattern(max(i for i, kind in enumerate(config.mixers) if kind == "attention"))
+    if pattern.window:
+        distance[pattern.window :] = pattern.window if pattern.sinks else torch.nan
+    return 2 * scale**2 * (distance[:, None] * inverse).cos().sum(1) + (config.head_dim - config.rotary_dim)
