@@ -53,7 +53,9 @@ def draw(results: dict[str, dict[int, dict[str, tuple[float, float]]]], path: Pa
             for row, label in enumerate(("seconds", "peak MiB")):
                 panel = axes[row * len(results) + column]
                 for name in dict.fromkeys(name for found in by_length.values() for name in found):
-                    points = [(n, found[name][row] / 2 ** (20 * row)) for n, found in by_length.items() if name in found]
+                    points = [
+                        (n, found[name][row] / 2 ** (20 * row)) for n, found in by_length.items() if name in found
+                    ]
                     if not (row and name == "bandwidth floor"):
                         panel.loglog(*zip(*points), marker="o", label=name)
                 panel.set(ylabel=label, **{"xlabel": "tokens"} if row else {"title": case})
@@ -88,7 +90,10 @@ def main() -> None:
             results.setdefault(name, {})[length] = found
             for who, (seconds, peak) in found.items():
                 ratio = seconds / found.get("ours", [float("nan")])[0]
-                print(f"| {name} | {length:,} | {who} | {seconds * 1e3:,.1f} | {ratio:.2f} | {peak / 2**20:,.0f} |", flush=True)
+                print(
+                    f"| {name} | {length:,} | {who} | {seconds * 1e3:,.1f} | {ratio:.2f} | {peak / 2**20:,.0f} |",
+                    flush=True,
+                )
     if curves := {name: found for name, found in results.items() if len(found) > 1}:
         draw(curves, args.plot)
         print(f"\nDrew {args.plot}")

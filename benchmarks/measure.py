@@ -22,7 +22,7 @@ def _seconds(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def times(works: dict[str, Work], budget: float = 10, rounds: int = 15) -> dict[str, float]:
+def times(works: dict[str, Work], budget: float = 10, rounds: int = 50) -> dict[str, float]:
     """Medians after a warm-up. The contenders take turns, so that a change in the machine's speed meets them all.
 
     Each has `budget` seconds, and at least two runs.

@@ -14,11 +14,13 @@ SHAPES = {
     "mamba2": {"hidden_size": 768, "state_size": 128, "num_heads": 24, "head_dim": 64, "n_groups": 1},
     "llama": {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3},
 }
-DECODED = 16  # tokens in one measurement
+DECODED = 4  # tokens in one measurement
 
 
 @functools.lru_cache(maxsize=1)
-def _models(family: str, layers: int, vocabulary: int, device: torch.device, dtype: torch.dtype) -> dict[str, nn.Module]:
+def _models(
+    family: str, layers: int, vocabulary: int, device: torch.device, dtype: torch.dtype
+) -> dict[str, nn.Module]:
     sizes = {"num_hidden_layers": layers, "vocab_size": vocabulary, "tie_word_embeddings": True}
     stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPES[family], **sizes), dtype=dtype)
     return {"stock": stock.to(device), "ours": lc.from_checkpoint(stock, copy=False)}

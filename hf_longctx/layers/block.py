@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_longctx.layers.attention import Attention
-from hf_longctx.layers.contract import Context, State
+from hf_longctx.layers.contract import Context, State, cpu_steps
 from hf_longctx.layers.mamba1 import Mamba1
 from hf_longctx.layers.mamba2 import Mamba2
 from hf_longctx.layers.mlp import GatedMLP
@@ -34,7 +34,12 @@ class Block(GradientCheckpointingLayer):
             self.mlp = GatedMLP(config)
 
     def forward(self, residual: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
-        branch, state = self.mixer(self.mixer_norm(residual)[0], context.to(residual.device), state)
+        norm, context = self.mixer_norm, context.to(residual.device)
+        if not norm.center and context.is_cpu_step(state, weight := norm.weight):
+            hidden = cpu_steps().norm_step(residual, weight, norm.eps)
+        else:
+            hidden = norm(residual)[0]
+        branch, state = self.mixer(hidden, context, state)
         if self.mlp is not None:
             hidden, residual = self.mlp_norm(self._scale(branch), residual)
             branch = self.mlp(hidden)

@@ -4,7 +4,10 @@
 arguments. Packing, chunked prefill and decoding are therefore one code path.
 """
 
+import functools
+import importlib
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +26,22 @@ class Context:
     rotation: Rotation | None
 
     def to(self, device: torch.device) -> "Context":
-        return Context(self.segments.to(device), self.rotation)
+        segments = self.segments.to(device)
+        return self if segments is self.segments else Context(segments, self.rotation)
+
+    def is_cpu_step(self, state: State, weight: Tensor) -> bool:
+        """Whether this is plain decoding on a CPU, which has kernels of its own."""
+        segments = self.segments
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or segments.length > 1 or not state:
+            return False
+        plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype != torch.float64
+        return plain and segments.starts is None and segments.lengths is None
+
+
+@functools.cache
+def cpu_steps() -> ModuleType:
+    """numba loads on first use."""
+    return importlib.import_module("hf_longctx.ops.cpu.decode")
 
 
 def output_projection(in_features: int, out_features: int, bias: bool) -> nn.Linear:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from hf_longctx.layers.contract import Context, State, output_projection
+from hf_longctx.layers.contract import Context, State, cpu_steps, output_projection
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.norm import Norm
 from hf_longctx.ops.selective_scan.op import selective_scan
@@ -32,12 +32,12 @@ class Mamba1(nn.Module):
         self.out_proj = output_projection(channels, config.hidden_size, config.mamba_bias)
 
     def forward(self, hidden: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
+        if context.is_cpu_step(state, self.conv1d.weight):
+            return self._step(hidden, state)
         segments = context.segments
         x, z = self.in_proj(hidden).chunk(2, -1)
         x, conv_state = self.conv1d(x, segments, state.get("conv"))
-        delta, B, C = self.x_proj(x).split_with_sizes(self.sizes, -1)
-        if self.norms is not None:
-            delta, B, C = (norm(t)[0] for norm, t in zip(self.norms, (delta, B, C)))
+        delta, B, C = self._select(x).split_with_sizes(self.sizes, -1)
         delta = self.dt_proj(delta)
         if (padding := segments.padding()) is not None:
             delta = delta.masked_fill(padding[..., None], -1e4)  # a step of zero leaves the state as it is
@@ -45,4 +45,19 @@ class Mamba1(nn.Module):
         B, C = B.unsqueeze(2), C.unsqueeze(2)
         args = ScanArgs(x, delta, A, B, C, self.D, z, state=state.get("scan"), starts=segments.starts, softplus=True)
         y, scan_state = selective_scan(args)
+        return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
+
+    def _select(self, x: Tensor) -> Tensor:
+        """Δ before its projection, B and C, side by side."""
+        selection = self.x_proj(x)
+        if self.norms is None:
+            return selection
+        return torch.cat([norm(t)[0] for norm, t in zip(self.norms, selection.split_with_sizes(self.sizes, -1))], -1)
+
+    def _step(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:
+        steps, conv, projected = cpu_steps(), self.conv1d, self.in_proj(hidden)
+        x, conv_state = steps.conv_step(projected, conv.weight, conv.bias, state["conv"])
+        selection = self._select(x)
+        delta = self.dt_proj(selection.narrow(2, 0, self.sizes[0]))
+        y, scan_state = steps.mamba1_step(x, projected, delta, selection, self.A_log, self.D, state["scan"])
         return self.out_proj(y), {"conv": conv_state, "scan": scan_state}

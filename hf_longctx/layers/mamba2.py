@@ -1,12 +1,13 @@
 """The Mamba-2 mixer (Dao and Gu, 2024). Its state is the convolution's last inputs and the scan's state."""
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_longctx.layers.contract import Context, State, output_projection
+from hf_longctx.layers.contract import Context, State, cpu_steps, output_projection
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.norm import Norm
 from hf_longctx.ops.ssd.op import ssd
@@ -34,6 +35,8 @@ class Mamba2(nn.Module):
         self.out_proj = output_projection(channels, config.hidden_size, config.mamba_bias)
 
     def forward(self, hidden: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
+        if context.is_cpu_step(state, self.conv1d.weight):
+            return self._step(hidden, state)
         segments, (batch, length, _) = context.segments, hidden.shape
         z, mixed, dt = self.in_proj(hidden).split_with_sizes(self.sizes, -1)
         mixed, conv_state = self.conv1d(mixed, segments, state.get("conv"))
@@ -47,4 +50,15 @@ class Mamba2(nn.Module):
         B, C = B.view(batch, length, self.groups, -1), C.view(batch, length, self.groups, -1)
         y, scan_state = ssd(SSDArgs(x, dt, -widen(self.A_log).exp(), B, C, self.D, state.get("scan"), segments.starts))
         y, _ = self.norm(y.flatten(2), gate=z)
+        return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
+
+    def _step(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:
+        conv, norm, (least, most) = self.conv1d, self.norm, self.dt_limits
+        y, conv_state, scan_state = cpu_steps().mamba2_step(
+            self.in_proj(hidden),
+            (conv.weight, conv.bias, state["conv"]),
+            (self.dt_bias, self.A_log, self.D, state["scan"]),
+            norm.weight,
+            (self.groups, float(least), float(math.inf if most is None else most), norm.eps),
+        )
         return self.out_proj(y), {"conv": conv_state, "scan": scan_state}

@@ -19,7 +19,8 @@ RECORD = Path(__file__).with_name("original.safetensors")
 _SIZES = {"d_model": 12, "n_layer": 2, "vocab_size": 43, "fused_add_norm": False}
 CONFIGS = {
     "mamba1": _SIZES,
-    "mamba2": _SIZES | {"ssm_cfg": {"layer": "Mamba2", "headdim": 6, "d_state": 5, "ngroups": 2}, "tie_embeddings": False},
+    "mamba2": _SIZES
+    | {"ssm_cfg": {"layer": "Mamba2", "headdim": 6, "d_state": 5, "ngroups": 2}, "tie_embeddings": False},
     "hybrid": _SIZES
     | {"ssm_cfg": {"layer": "Mamba2", "headdim": 8, "d_state": 3, "bias": True}, "attn_layer_idx": [1]}
     | {"attn_cfg": {"causal": True, "num_heads": 4, "num_heads_kv": 2, "head_dim": 6, "d_conv": 3, "rotary_emb_dim": 4}}
@@ -41,7 +42,9 @@ def _rotary(dim, base, **_):
 
 def _on_references():
     sys.modules["selective_scan_cuda"] = MagicMock()
-    sys.modules["mamba_ssm"] = importlib.util.module_from_spec(importlib.util.find_spec("mamba_ssm"))  # not its __init__
+    sys.modules["mamba_ssm"] = importlib.util.module_from_spec(
+        importlib.util.find_spec("mamba_ssm")
+    )  # not its __init__
     from mamba_ssm.models import mixer_seq_simple
     from mamba_ssm.modules import mamba2, mamba_simple, mha
     from mamba_ssm.ops import selective_scan_interface

@@ -173,3 +173,14 @@ def test_pipeline_and_streaming(kind):
     streamer = transformers.TextIteratorStreamer(words, skip_prompt=True)
     generate(model, ids, 8, streamer=streamer)
     assert "".join(streamer) == wanted
+
+
+@pytest.mark.parametrize("fields", [{}, {"mamba_conv_bias": False, "mamba_conv_kernel": 1, "mamba1_state_size": 19}])
+@pytest.mark.parametrize("kind", ["mamba1", "mamba2"])
+def test_decoding_steps_equal_one_pass_in_float64(kind, fields):
+    model, ids = tiny(kind, mamba1_inner_norms=not fields, mamba2_dt_max=0.3, **fields), tokens(3, 12)
+    cache = DynamicCache()
+    found = torch.cat([logits(model, ids[:, t : t + 1], cache=cache) for t in range(12)], 1)
+    close(found, logits(model.double(), ids))
+    with pytest.raises(ValueError, match=r"does not fit|state must be"):
+        logits(tiny(kind, **fields | {"mamba1_state_size": 3, "mamba2_head_dim": 6}), ids[:, :1], cache=cache)

@@ -1,7 +1,9 @@
 """The CPU kernels among threads, processes and folders."""
 
+import gc
 import shutil
 import threading
+import weakref
 
 import pytest
 import torch
@@ -76,3 +78,17 @@ def test_a_read_only_install_caches_elsewhere_or_says_so(tmp_path):
     assert [python(code, env=writable, cwd=tmp_path).stdout.strip() for _ in range(2)] == ["0", "1"]
     nowhere = dict.fromkeys(["XDG_CACHE_HOME", "HOME"], str(package / "__pycache__")) | {"NUMBA_CACHE_DIR": ""}
     assert python(code, env=nowhere, cwd=tmp_path).stderr.count("Set NUMBA_CACHE_DIR") == 1
+
+
+def test_a_kernel_holds_on_to_no_input(two_threads):
+    args = Sampler(length=2000, width=64).add_norm()
+    OPS["add_norm"](args)
+    values = args.x.numpy().copy()
+    alive = weakref.ref(values)
+    gc.disable()
+    try:
+        OPS["add_norm"](args._replace(x=torch.from_numpy(values)))
+        del values
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -20,9 +20,6 @@ _WORK_PER_THREAD = 40_000  # elements; below this, waking a thread costs more th
 # takes a hundred times as long over each.
 _FLUSH_TO_ZERO = 0x9FC0
 
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_ssize_t)
-_one_launch = threading.Lock()  # not all of numba's thread pools take two launches at once
-
 
 def _compiler(function: Callable[..., Any], **options: Any) -> Any:
     try:
@@ -59,32 +56,53 @@ class Kernel:
         number = args[-1].dtype  # the last argument, an array, tells the real form from the complex one
         if number not in self._compiled:
             self._compiled[number] = self._dispatcher.compile((types.intp, types.intp, *map(_type_of, args)))
-        compiled, errors = self._compiled[number], []
-
-        def work(worker: int) -> None:
-            mode = _set_float_mode(_FLUSH_TO_ZERO)
-            try:
-                compiled(worker, workers, *args)
-            except BaseException as error:  # a C callback cannot raise
-                errors.append(error)
-            finally:
-                _set_float_mode(mode)
-
         if workers == 1:  # without the pool, which a forked DataLoader worker must not touch
-            work(0)
+            _run(self._compiled[number], 0, 1, args)
         else:
-            with _one_launch:
-                _launch(work, workers)
-        if errors:
-            raise errors[0]
+            _pool.run(self._compiled[number], workers, args)
 
 
-def _launch(work: Callable[[int], None], workers: int) -> None:
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    _fan_out(_Callback(work), workers)
-    if torch.get_num_threads() != threads:  # numba's pool sets OpenMP's count when it starts
-        torch.set_num_threads(threads)
+def _run(compiled: Callable[..., None], worker: int, workers: int, args: tuple[Any, ...]) -> None:
+    mode = _set_float_mode(_FLUSH_TO_ZERO)
+    try:
+        compiled(worker, workers, *args)
+    finally:
+        _set_float_mode(mode)
+
+
+class _Pool:
+    """One callback serves every launch. A new one each time would keep its arrays alive until a garbage collection."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # not all of numba's thread pools take two launches at once
+        self._callback = ctypes.CFUNCTYPE(None, ctypes.c_ssize_t)(self._work)
+        self._job: Any = None
+        self._errors: list[BaseException] = []
+        self._launch: Any = None
+
+    def run(self, compiled: Callable[..., None], workers: int, args: tuple[Any, ...]) -> None:
+        with self._lock:
+            threads, self._job, self._errors = torch.get_num_threads(), (compiled, workers, args), []
+            try:
+                self._launch = self._launch or _fan_out.compile((numba.typeof(self._callback), types.intp))
+                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+                self._launch(self._callback, workers)
+            finally:
+                self._job = None
+            if torch.get_num_threads() != threads:  # numba's pool sets OpenMP's count when it starts
+                torch.set_num_threads(threads)
+            if self._errors:
+                raise self._errors.pop()
+
+    def _work(self, worker: int) -> None:
+        compiled, workers, args = self._job
+        try:
+            _run(compiled, worker, workers, args)
+        except BaseException as error:  # a C callback cannot raise
+            self._errors.append(error)
+
+
+_pool = _Pool()
 
 
 def _type_of(arg: Any) -> Any:

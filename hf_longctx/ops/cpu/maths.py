@@ -12,8 +12,9 @@ from hf_longctx.ops.cpu.simd import LANES, at_least, at_most, imag, item, load, 
 Array = Any
 Vector = Any
 _INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-helper = njit(**_INTERNAL)  # for kernels to call
-inline = njit(forceinline=True, **_INTERNAL)
+# For kernels to call. Without reference counts, which threads would fight over in every inner loop.
+helper = njit(_nrt=False, **_INTERNAL)
+inline = njit(_nrt=False, forceinline=True, **_INTERNAL)
 
 LOG2E = math.log2(math.e)
 _ROUND = 1.5 * 2**23  # adding this rounds to a whole number, which then sits in the lowest bits
@@ -74,7 +75,7 @@ def softplus(x: Vector) -> Vector:
     return at_least(x, 0.0) + s * series
 
 
-@helper
+@njit(**_INTERNAL)
 def scratch(rows: int, columns: int, like: Array) -> Array:
     """Zeros that begin at a cache line."""
     memory = np.zeros(rows * columns + 16, like.dtype)
