@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 .PHONY: quickstart test test-oldest lint
 
 quickstart: .venv/.installed
-	$(BIN)/hf-longctx train examples/quickstart.yaml $(ARGS)
+	$(BIN)/hf-longctx train examples/quickstart.yaml --resume $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 -q $(ARGS)
@@ -32,5 +32,6 @@ lint: .venv/.installed-dev
 	touch $@
 
 .venv/oldest/.installed: .venv/.installed
-	$(PIP) --upgrade --no-deps --target .venv/oldest transformers==5.17.0 huggingface_hub==1.33.0 httpx httpcore
+	$(PIP) --upgrade --no-deps --target .venv/oldest transformers==5.17.0 huggingface_hub==1.33.0 \
+		httpx==0.29.0 httpcore==1.0.9 certifi
 	touch $@

@@ -69,7 +69,8 @@ def _encoding_fault(text: str, path: Path, first_line: int = 1) -> Record | None
     if at < 0:
         return None
     line, byte = first_line + text.count("\n", 0, at), ord(text[at]) & 0xFF
-    return f"{path}, line {line}", InputError(f"not UTF-8 text (byte {byte:#04x}). Save the file as UTF-8.")
+    cause = f"byte {byte:#04x}" if byte else "a NUL byte, as in UTF-16 or a binary file"
+    return f"{path}, line {line}", InputError(f"not UTF-8 text ({cause}). Save the file as UTF-8.")
 
 
 def _stop_at(fault: Record | None) -> None:
@@ -126,7 +127,14 @@ def _or_fault(read: Callable[..., Any], *args: Any) -> Any:
 def _json_lines(path: Path) -> Iterator[Record]:
     for number, line in enumerate(_lines(path), 1):
         if line := line.lstrip("\ufeff").strip():  # files joined end to end keep their BOMs
-            yield _encoding_fault(line, path, number) or (f"{path}, line {number}", _or_fault(parse_json, line))
+            yield _encoding_fault(line, path, number) or (f"{path}, line {number}", _json_line(line))
+
+
+def _json_line(line: str) -> Any:
+    record = _or_fault(parse_json, line)
+    if isinstance(record, InputError) and line in ("[", "{", "[{"):
+        return InputError("not valid JSON, as a line alone. If this is indented JSON, name the file .json.")
+    return record
 
 
 def _json(path: Path) -> Iterator[Record]:
@@ -174,7 +182,9 @@ def _table(path: Path) -> Iterator[Record]:
     _stop_at(_encoding_fault(header, path, skipped + 1))
     separator = separator or max("\t,;|" if kind_of(path) == ".tsv" else ",;\t|", key=re.sub('".*?"', "", header).count)
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-    rows, line = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True), skipped + 1
+    spaced = 0 < header.count(separator) == header.count(f"{separator} ")  # else a cell's first space is text
+    rows = csv.reader(itertools.chain([header], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+    line = skipped + 1
     try:
         names = next(rows)
         if repeated := [name for name in names if name.strip() and names.count(name) > 1]:

@@ -49,6 +49,8 @@ def recognise(record: Any, columns: Mapping[str, str]) -> tuple[str, Example | N
     fitting = [name for name in fitting if not asked or asked & set(_SHAPES[name][0])] or fitting
     if missing := [columns[name] for name in asked if name not in present]:
         raise InputError(f"there is no field {missing[0]!r} among {list(fields)[:8]}.")
+    if not fitting and (null := [key for key, value in record.items() if value is None and str(key).lower() in FIELDS]):
+        raise InputError(f"{null[0]!r} is null.")
     if not fitting:
         raise InputError(
             f"the fields {list(fields)[:8]} are of no known shape. Name yours, as in columns: {{text: body}}."

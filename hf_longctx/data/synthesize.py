@@ -1,6 +1,7 @@
 """Long chats made from short pairs, or from documents with a fact planted in them."""
 
 import bisect
+import io
 import itertools
 import json
 import random
@@ -33,7 +34,7 @@ _KINDS = ("east", "high", "inner", "lower", "new", "north", "old", "outer", "sou
 def aligned_pairs(first: Path, second: Path, document_ids: Path | None = None) -> list[list[Pair]]:
     """Line n of one file with line n of the other, in groups: one for each run of a document's id, or each line."""
     paths = [path for path in (first, second, document_ids) if path]
-    columns = [[line.strip() for line in read_text(path).rstrip().split("\n")] for path in paths]
+    columns = [[line.strip() for line in io.StringIO(read_text(path).rstrip())] for path in paths]
     if len(set(map(len, columns))) > 1:
         counts = ", ".join(f"{path} has {len(lines):,}" for path, lines in zip(paths, columns))
         raise InputError(f"Aligned files need equally many lines, but {counts}.")

@@ -20,11 +20,7 @@ def question_prompt(encoder: Encoder, text: str, question: str, chat: bool | Non
 
 
 def check_fits(config: BackboneConfig, tokens: int) -> None:
-    """Only RoPE outside a window sets a limit."""
-    attends_far = any(
-        kind == "attention" and not config.attention_pattern(i).window for i, kind in enumerate(config.mixers)
-    )
-    if config.use_rope and attends_far and tokens > config.context_length:
+    if config.length_limit is not None and tokens > config.length_limit:
         raise InputError(
             f"The prompt and the answer take up to {tokens:,} tokens, but the model reads {config.context_length:,}. "
             "Extend it with --max-length."

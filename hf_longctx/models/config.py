@@ -128,6 +128,12 @@ class BackboneConfig(PreTrainedConfig):
         """How far the model is set up to read. Dynamic RoPE leaves `max_position_embeddings` at the trained length."""
         return self.extension["max_length"] if self.extension else self.max_position_embeddings
 
+    @property
+    def length_limit(self) -> int | None:
+        """The context length, if the model has RoPE outside a window. Nothing else sets a limit."""
+        far = any(kind == "attention" and not self.attention_pattern(i).window for i, kind in enumerate(self.mixers))
+        return self.context_length if self.use_rope and far else None
+
     def has_mlp(self, layer_idx: int) -> bool:
         return self.intermediate_size > 0
 

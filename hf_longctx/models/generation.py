@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria
 from transformers.generation.configuration_utils import GenerationMode
 
 from hf_longctx.compat import CACHE, CACHE_NAMES
@@ -29,6 +29,14 @@ class LongCtxGenerationMixin(GenerationMixin):
         if rolls_back and (obstacle := _rollback_obstacle(self.config)):
             raise InputError(f"Assisted and prompt-lookup decoding roll the cache back, which {obstacle} rules out.")
         super()._validate_generation_mode(mode, config, *args)
+
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers warns past `max_position_embeddings`, which is not where each of our models ends."""
+        criteria = super()._get_stopping_criteria(*args, **kwargs)
+        for criterion in criteria:
+            if isinstance(criterion, MaxLengthCriteria):
+                criterion.max_position_embeddings = self.config.length_limit
+        return criteria
 
     def _prefill(
         self,

@@ -40,6 +40,7 @@ def write(folder, name, content):
         ("a.csv", 'id,text\n1,"one, two"\n\n2,"three\nfour"\n'),
         ("a.csv", '\ufeffsep=;\r\nID; TEXT;\r\n1;one, two;\r\n;;\r\n2;"three\r\nfour";'),
         ("a.csv", 'text\tid\none, two\t1\n"three\nfour"\t2\n'),
+        ("a.csv", 'id, text\n1, "one, two"\n2, "three\nfour"\n'),
         ("a.tsv", 'text\none, two\n"three\nfour"\n'),
     ],
 )
@@ -109,6 +110,8 @@ def test_the_cache_is_memory_mapped_and_follows_the_file(tmp_path):
         ("a.csv", 'text\nok\n"open\n', "line 3: not valid CSV"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "is not a whole gzip file"),
         ("a.parquet", "PAR1", "is not a whole Parquet file"),
+        ("a.jsonl", '{"text": null}', "line 1: 'text' is null"),
+        ("a.jsonl", '[\n{"text": "a"}\n]', "name the file .json"),
         ("a.pdf", "%PDF", ".pdf files are not supported"),
         ("a.jsonl", "\n", "it is empty"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "1 have nothing to supervise"),
