@@ -16,6 +16,7 @@ from hf_longctx.models.causal_lm import LongCtxForCausalLM, LongCtxHybridForCaus
 from hf_longctx.models.classifier import LongCtxForSequenceClassification, LongCtxHybridForSequenceClassification
 from hf_longctx.models.config import LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.extension import extend_context
+from hf_longctx.models.pieces import CarriedState
 from hf_longctx.training.lora import add_lora
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CarriedState",
     "InputError",
     "LongCtxConfig",
     "LongCtxForCausalLM",

@@ -56,6 +56,8 @@ def pick_device(name: str | None) -> torch.device:
 def report(work: Callable[[], Report], show: Callable[[Report], None], as_json: bool) -> Report:
     with contextlib.redirect_stdout(sys.stderr):  # Trainer logs to stdout
         result = work()
+    if not result:  # another rank reports
+        return result
     if as_json:
         print(json.dumps(result))
     else:

@@ -39,10 +39,12 @@ class Attention(nn.Module):
         pattern = self.config.attention_pattern(self.layer_idx)
         q, k, v = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
         if self.conv1d is not None:
-            mixed, new_state["conv"] = self.conv1d(torch.cat([q, k, v], -1), segments, state.get("conv"))
+            mixed, new_state["conv"] = self.conv1d(torch.cat([q, k, v], -1), context, state.get("conv"))
             q, k, v = mixed.split([q.shape[-1], k.shape[-1], v.shape[-1]], -1)
         q, k, v = self._heads(q, self.q_norm), self._heads(k, self.k_norm), self._heads(v)
         q, k = self._rotate(q, k, context.rotation, pattern)
+        if context.split is not None:
+            (q, k, v), segments = context.split.by_heads(q, k, v), context.split.whole
 
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, length, d)
         if state:
@@ -53,7 +55,10 @@ class Attention(nn.Module):
         else:
             out = attention(q, k, v, segments, pattern, None if implementation == "sdpa" else self._flash)
         new_state["keys"], new_state["values"] = (_still_visible(t, segments, pattern) for t in (k, v))
-        return self.o_proj(out.transpose(1, 2).flatten(2)), new_state
+        out = out.transpose(1, 2)
+        if context.split is not None:
+            out = context.split.by_tokens(out, self.config.num_attention_heads)
+        return self.o_proj(out.flatten(2)), new_state
 
     def _heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         """(batch, length, heads · d) → (batch, length, heads, d)."""

@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hf_longctx.layers import tiles
 from hf_longctx.layers.attention import Attention
 from hf_longctx.layers.contract import Context, State, cpu_steps
 from hf_longctx.layers.mamba1 import Mamba1
@@ -25,7 +27,7 @@ def stream_norm(config: "BackboneConfig") -> Norm:
 class Block(GradientCheckpointingLayer):
     def __init__(self, config: "BackboneConfig", layer_idx: int) -> None:
         super().__init__()
-        self.multiplier = config.residual_multiplier
+        self.multiplier, self.mlp_width = config.residual_multiplier, config.intermediate_size
         self.mixer_norm = stream_norm(config)
         self.mixer = MIXERS[config.mixers[layer_idx]](config, layer_idx)
         self.mlp = None
@@ -40,10 +42,20 @@ class Block(GradientCheckpointingLayer):
         else:
             hidden = norm(residual)[0]
         branch, state = self.mixer(hidden, context, state)
-        if self.mlp is not None:
-            hidden, residual = self.mlp_norm(self._scale(branch), residual)
-            branch = self.mlp(hidden)
-        return residual + self._scale(branch), state
+        if self.mlp is None:
+            return residual + self._scale(branch), state
+        tokens = tiles.tile_tokens(branch, 4 * self.mlp_width * branch.itemsize)
+        lean = self.gradient_checkpointing or not torch.is_grad_enabled()
+        if lean and not torch.compiler.is_compiling() and tokens < branch.shape[1]:
+            parameters = [*self.mlp_norm.parameters(), *self.mlp.parameters()]
+            residual, branch = residual + self._scale(branch), None
+            return tiles.add_in_tiles(self._mlp_branch, residual, parameters, tokens), state
+        hidden, residual = self.mlp_norm(self._scale(branch), residual)
+        return residual + self._scale(self.mlp(hidden)), state
+
+    def _mlp_branch(self, residual: Tensor) -> Tensor:
+        assert self.mlp is not None
+        return self._scale(self.mlp(self.mlp_norm(residual)[0]))
 
     def _scale(self, branch: Tensor) -> Tensor:
         return branch if self.multiplier == 1 else branch * self.multiplier

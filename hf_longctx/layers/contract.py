@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_longctx.layers.rope import Rotation
+from hf_longctx.parallel.split import Split
 from hf_longctx.segments import Segments
 
 State = dict[str, Tensor]  # batch first; empty before the first token
@@ -24,10 +25,11 @@ class Context:
 
     segments: Segments
     rotation: Rotation | None
+    split: Split | None = None  # if this rank holds only a stretch of the rows
 
     def to(self, device: torch.device) -> "Context":
         segments = self.segments.to(device)
-        return self if segments is self.segments else Context(segments, self.rotation)
+        return self if segments is self.segments else Context(segments, self.rotation, self.split)
 
     def is_cpu_step(self, state: State, weight: Tensor) -> bool:
         """Whether this is plain decoding on a CPU, which has kernels of its own."""

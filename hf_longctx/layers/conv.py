@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from hf_longctx.layers.contract import Context
 from hf_longctx.ops.causal_conv.op import causal_conv
 from hf_longctx.ops.causal_conv.reference import ConvArgs
-from hf_longctx.segments import Segments
 
 
 class CausalConv(nn.Module):
@@ -15,8 +15,11 @@ class CausalConv(nn.Module):
         self.weight = nn.Parameter(torch.empty(channels, 1, taps))  # shaped as in a depthwise nn.Conv1d
         self.bias = nn.Parameter(torch.empty(channels)) if bias else None
 
-    def forward(self, x: Tensor, segments: Segments, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        weight = self.weight.squeeze(1)
+    def forward(self, x: Tensor, context: Context, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        segments, weight, taps = context.segments, self.weight.squeeze(1), self.weight.shape[2]
+        if context.split is not None and taps > 1:
+            starts = None if segments.starts is None else segments.starts[:, -taps:]
+            state = context.split.from_previous(causal_conv(ConvArgs(x[:, -taps:], weight, starts=starts))[1])
         return causal_conv(ConvArgs(x, weight, self.bias, state, segments.starts, segments.lengths, self.silu))
 
     def extra_repr(self) -> str:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_longctx.layers.contract import Context, State, cpu_steps, output_projection
@@ -36,7 +37,7 @@ class Mamba1(nn.Module):
             return self._step(hidden, state)
         segments = context.segments
         x, z = self.in_proj(hidden).chunk(2, -1)
-        x, conv_state = self.conv1d(x, segments, state.get("conv"))
+        x, conv_state = self.conv1d(x, context, state.get("conv"))
         delta, B, C = self._select(x).split_with_sizes(self.sizes, -1)
         delta = self.dt_proj(delta)
         if (padding := segments.padding()) is not None:
@@ -44,6 +45,9 @@ class Mamba1(nn.Module):
         A = -widen(self.A_log).exp()
         B, C = B.unsqueeze(2), C.unsqueeze(2)
         args = ScanArgs(x, delta, A, B, C, self.D, z, state=state.get("scan"), starts=segments.starts, softplus=True)
+        if context.split is not None:
+            log_decay = F.softplus(widen(delta)).sum(1)[..., None] * A
+            args = args._replace(state=context.split.entering(selective_scan(args)[1], log_decay, segments.starts))
         y, scan_state = selective_scan(args)
         return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
 

@@ -39,7 +39,7 @@ class Mamba2(nn.Module):
             return self._step(hidden, state)
         segments, (batch, length, _) = context.segments, hidden.shape
         z, mixed, dt = self.in_proj(hidden).split_with_sizes(self.sizes, -1)
-        mixed, conv_state = self.conv1d(mixed, segments, state.get("conv"))
+        mixed, conv_state = self.conv1d(mixed, context, state.get("conv"))
         x, B, C = mixed.split_with_sizes(self.conv_sizes, -1)
         dt = F.softplus(widen(dt) + self.dt_bias)
         if self.dt_limits != (0, None):
@@ -48,7 +48,11 @@ class Mamba2(nn.Module):
             dt = dt.masked_fill(padding[..., None], 0)  # a step of zero leaves the state as it is
         x = x.view(batch, length, self.heads, -1)
         B, C = B.view(batch, length, self.groups, -1), C.view(batch, length, self.groups, -1)
-        y, scan_state = ssd(SSDArgs(x, dt, -widen(self.A_log).exp(), B, C, self.D, state.get("scan"), segments.starts))
+        args = SSDArgs(x, dt, -widen(self.A_log).exp(), B, C, self.D, state.get("scan"), segments.starts)
+        if context.split is not None:
+            log_decay = (dt.sum(1) * args.A)[..., None, None]
+            args = args._replace(state=context.split.entering(ssd(args)[1], log_decay, segments.starts))
+        y, scan_state = ssd(args)
         y, _ = self.norm(y.flatten(2), gate=z)
         return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
 

@@ -99,7 +99,7 @@ class Backbone(BaseModel):
         if cache is not None:
             progress = _advance(progress, layout, inputs, lengths)
 
-        hidden, context = self._enter(inputs, layout, lengths)
+        hidden, context = self.enter(inputs, layout, lengths)
         record = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         recorded = []
         for index, layer in enumerate(self.layers):
@@ -110,18 +110,21 @@ class Backbone(BaseModel):
                 caching.write(cache, index, state, progress)
             states[index] = state = {}  # free both states before the next layer runs
 
-        hidden = layout.restore(self.norm(hidden)[0])
-        if config.final_multiplier != 1:
-            hidden = hidden * config.final_multiplier
+        hidden = layout.restore(self.leave(hidden))
         hidden_states = (*recorded, hidden) if record else None
         return BaseModelOutputWithPast(last_hidden_state=hidden, hidden_states=hidden_states, **{CACHE: cache})
 
-    def _enter(self, inputs: Tensor, layout: Layout, lengths: Tensor | None) -> tuple[Tensor, Context]:
+    def enter(self, inputs: Tensor, layout: Layout, lengths: Tensor | None) -> tuple[Tensor, Context]:
         """The residual stream and the context that the first layer takes."""
         config = self.config
         hidden = inputs if config.embedding_multiplier == 1 else inputs * config.embedding_multiplier
         rotation = rope.rotation(config, layout.positions, lengths) if config.uses_rope else None
         return widen(hidden) if config.residual_in_fp32 else hidden, Context(layout.segments, rotation)
+
+    def leave(self, residual: Tensor) -> Tensor:
+        """The last hidden state, from the last layer's residual stream."""
+        hidden, multiplier = self.norm(residual)[0], self.config.final_multiplier
+        return hidden if multiplier == 1 else hidden * multiplier
 
     def _refill(self, progress: Progress, lengths: Tensor) -> list[State]:
         """Read the open documents again under new frequencies.
@@ -132,7 +135,7 @@ class Backbone(BaseModel):
         columns = torch.arange(progress.seen, device=progress.inputs.device)
         mask = None if progress.past is None else columns >= progress.seen - progress.past[:, None]
         layout = read_layout(progress.inputs, mask, progress.positions)
-        hidden, context = self._enter(layout.arrange(progress.inputs), layout, lengths)
+        hidden, context = self.enter(layout.arrange(progress.inputs), layout, lengths)
         states = []
         for layer in self.layers:
             hidden, state = layer(hidden, context, {})

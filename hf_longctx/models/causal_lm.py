@@ -11,6 +11,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
 from hf_longctx.compat import CACHE
+from hf_longctx.messages import InputError
+from hf_longctx.models import pieces
 from hf_longctx.models.backbone import BaseModel
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.generation import LongCtxGenerationMixin
@@ -44,6 +46,9 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         cu_seq_lens_q: Tensor | None = None,
         prompt_lengths: Tensor | None = None,
         skip_logits: bool | None = None,
+        chunk_size: int | None = None,
+        carried_state: pieces.CarriedState | None = None,
+        sequence_group: torch.distributed.ProcessGroup | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """The backbone's arguments, and those of the loss.
@@ -51,7 +56,39 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         The loss is the mean over predicted tokens, or their sum over `num_items_in_batch` if that is given. It
         never builds full logits. `skip_logits` leaves them out of the output too, which is the default when
         training with labels.
+
+        With labels, three arguments change how a row is read, and the output is then the loss alone. `chunk_size`
+        reads it that many tokens at a time, `carried_state` starts its Mamba layers where the last row ended, and
+        `sequence_group` shares it among ranks that are all given the same batch. docs/scale.md has more.
         """
+        boundaries = attention_mask, position_ids, seq_idx, cu_seq_lens_q
+        targets = kwargs.get("shift_labels")
+        if targets is None and labels is not None:
+            targets = next_labels(labels, *boundaries)
+        tokens = input_ids if inputs_embeds is None else inputs_embeds
+        if targets is not None and tokens is not None and targets.shape != tokens.shape[:2]:
+            raise ValueError(f"The labels are {tuple(targets.shape)}, but the input is {tuple(tokens.shape[:2])}.")
+        count = kwargs.get("num_items_in_batch")
+
+        if any(option is not None for option in (chunk_size, carried_state, sequence_group)):
+            if input_ids is None or targets is None or cache is not None or past_key_values is not None:
+                raise InputError(
+                    "chunk_size, carried_state and sequence_group need input_ids and labels, and no cache."
+                )
+            layout = read_layout(input_ids, *boundaries)
+            rows = pieces.Rows.arranged(self.config, input_ids, targets, layout)
+            if carried_state is not None and layout.segments.lengths is not None:
+                raise InputError("A carried state needs rows without padding. Use PackingCollator.")
+            if sequence_group is None:
+                total = pieces.in_chunks(
+                    self, rows, input_ids.shape[1] if chunk_size is None else chunk_size, carried_state
+                )
+            elif chunk_size is None and carried_state is None:
+                total = pieces.across_ranks(self, rows, sequence_group)
+            else:
+                raise InputError("sequence_group goes with neither chunk_size nor carried_state.")
+            return CausalLMOutputWithPast(loss=_mean_loss(total, targets, count))
+
         outputs = self.model(
             input_ids,
             attention_mask,
@@ -67,24 +104,21 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
             **kwargs,
         )
         hidden, loss, logits = outputs.last_hidden_state, None, None
-
-        targets = kwargs.get("shift_labels")
-        if targets is None and labels is not None:
-            targets = next_labels(labels, attention_mask, position_ids, seq_idx, cu_seq_lens_q)
         if targets is not None:
-            if targets.shape != hidden.shape[:2]:
-                raise ValueError(f"The labels are {tuple(targets.shape)}, but the input is {tuple(hidden.shape[:2])}.")
-            total = -token_logprobs(hidden, self.lm_head, targets, self.config.vocab_size).sum()
-            count = kwargs.get("num_items_in_batch")
-            count = (targets != IGNORE).sum() if count is None else torch.as_tensor(count)
-            loss = total / count.to(total.device).clamp(min=1e-9)  # nothing to predict is a loss of 0
-
+            loss = _mean_loss(
+                token_logprobs(hidden, self.lm_head, targets, self.config.vocab_size).sum(), targets, count
+            )
         if not (self.training and loss is not None if skip_logits is None else skip_logits):
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             logits = self.lm_head(hidden[:, kept])
         return CausalLMOutputWithPast(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE: outputs.get(CACHE)}
         )
+
+
+def _mean_loss(logprob: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
+    count = (targets != IGNORE).sum() if count is None else torch.as_tensor(count)
+    return -logprob / count.to(logprob.device).clamp(min=1e-9)  # nothing to predict is a loss of 0
 
 
 def next_labels(labels: Tensor, *boundaries: Tensor | None) -> Tensor:

@@ -12,14 +12,14 @@ from hf_longctx.ops.tensors import widen
 IGNORE = -100  # the label of a token that is not predicted
 
 # Logits held at a time. A GPU needs tall chunks to stay busy.
-_CPU_CHUNK_BYTES = 64 << 20
-_CHUNK_BYTES = 512 << 20
+CPU_CHUNK_BYTES = 64 << 20
+CHUNK_BYTES = 512 << 20
 
 
 def token_logprobs(hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size: int) -> Tensor:
     """`hidden` is (..., width) and `targets` is (...). The result is like `targets`, with 0 for an ignored one."""
     flat, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
-    rows = max(1, (_CPU_CHUNK_BYTES if hidden.is_cpu else _CHUNK_BYTES) // (4 * vocab_size))
+    rows = max(1, (CPU_CHUNK_BYTES if hidden.is_cpu else CHUNK_BYTES) // (4 * vocab_size))
     if isinstance(head, nn.Linear) and _is_bare(head):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype

@@ -1,25 +1,61 @@
 """Training arguments with defaults that suit long rows."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from transformers import TrainingArguments
 
 from hf_longctx.compat import CHECKPOINTING
+from hf_longctx.messages import InputError
+
+LONG_ROW_OPTIONS = ("offload_checkpoints", "chunk_size", "carry_state", "sequence_parallel_size")
 
 
 @dataclass
 class LongCtxTrainingArguments(TrainingArguments):
-    """transformers' own, with other defaults: one row per batch, and gradient checkpointing on."""
+    """transformers' own, with one row per batch, gradient checkpointing on, and the options of docs/scale.md."""
 
     per_device_train_batch_size: int = field(default=1, metadata={"help": "Rows per device in a training batch."})
     per_device_eval_batch_size: int = field(default=1, metadata={"help": "Rows per device in an evaluation batch."})
     gradient_checkpointing: bool | None = field(default=None, metadata={"help": "Recompute layers in backward."})
     logging_steps: float = field(default=10, metadata={"help": "Steps between log lines."})
 
+    offload_checkpoints: bool = field(default=False, metadata={"help": "Keep the layers' inputs in host memory."})
+    chunk_size: int | None = field(default=None, metadata={"help": "Train on a row this many tokens at a time."})
+    carry_state: bool = field(default=False, metadata={"help": "Start Mamba layers where the last row ended."})
+    sequence_parallel_size: int = field(default=1, metadata={"help": "Ranks that share each row."})
+
     def __post_init__(self) -> None:
         given = [on for on in (self.gradient_checkpointing, getattr(self, CHECKPOINTING)) if on is not None]
         self.gradient_checkpointing = None
         setattr(self, CHECKPOINTING, all(given))
+        # Each rank reads its own batches: packed ones differ in length, so one rank cannot hand them out.
+        if self.accelerator_config is None:
+            self.accelerator_config: Any = {"dispatch_batches": False}
+        if self.offload_checkpoints:
+            setattr(
+                self, f"{CHECKPOINTING}_kwargs", {"offload": True, **(getattr(self, f"{CHECKPOINTING}_kwargs") or {})}
+            )
         super().__post_init__()
+        if self.fsdp_plugin_args and "state_dict_type" not in self.fsdp_config:
+            self.fsdp_plugin_args["state_dict_type"] = "SHARDED_STATE_DICT"
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and torch.accelerator.is_available()
+        self._check()
+
+    def _check(self) -> None:
+        ranks = self.sequence_parallel_size
+        if ranks < 1 or self.world_size % ranks:
+            raise InputError(
+                f"sequence_parallel_size={ranks} must divide the {self.world_size} ranks. Launch with torchrun."
+            )
+        if ranks > 1 and not self.average_tokens_across_devices:
+            raise InputError("sequence_parallel_size needs average_tokens_across_devices.")
+        if self.fsdp and self.world_size == 1:
+            raise InputError("fsdp needs several ranks. Launch with torchrun.")
+        if self.chunk_size is not None and self.chunk_size < 1:
+            raise InputError(f"chunk_size must be positive, not {self.chunk_size}.")
+        if (self.chunk_size or self.carry_state) and (ranks > 1 or self.fsdp):
+            raise InputError("chunk_size and carry_state go with neither fsdp nor sequence_parallel_size.")
+        if self.offload_checkpoints and not (getattr(self, CHECKPOINTING) and self.device.type != "cpu"):
+            raise InputError("offload_checkpoints needs gradient checkpointing, and a GPU.")

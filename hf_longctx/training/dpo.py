@@ -7,11 +7,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.messages import InputError, unknown
+from hf_longctx.messages import InputError, say_once, unknown
 from hf_longctx.models.causal_lm import CausalLM
-from hf_longctx.training.arguments import LongCtxTrainingArguments
+from hf_longctx.training.arguments import LONG_ROW_OPTIONS, LongCtxTrainingArguments
+from hf_longctx.training.careful import CarefulTrainer
 from hf_longctx.training.recipe import Stage
-from hf_longctx.training.trainer import CarefulTrainer
 
 try:
     from trl import DPOConfig, DPOTrainer
@@ -29,8 +29,15 @@ def dpo_arguments(stage: Stage) -> DPOConfig:
     for name in (stage.recipe.dpo_params or {}).keys() - own:
         raise unknown("key of dpo_params", name, sorted(own))
     usual = LongCtxTrainingArguments(**stage.arguments)
-    shared = stage.arguments | {"gradient_checkpointing": None, "logging_first_step": True}
-    shared |= {name: getattr(usual, name) for name in (CHECKPOINTING, "dataloader_pin_memory")}
+    if usual.fsdp:
+        raise InputError("DPO runs under DDP only. Set fsdp: false in its stage.")
+    if usual.chunk_size or usual.carry_state or usual.sequence_parallel_size > 1:
+        say_once("DPO reads each pair whole, so chunk_size, carry_state and sequence_parallel_size do not apply to it.")
+    shared = {name: value for name, value in stage.arguments.items() if name not in LONG_ROW_OPTIONS}
+    shared |= {"gradient_checkpointing": None, "logging_first_step": True}
+    shared |= {
+        name: getattr(usual, name) for name in (CHECKPOINTING, f"{CHECKPOINTING}_kwargs", "dataloader_pin_memory")
+    }
     try:  # pairs that are too long are dropped beforehand; TRL would cut their answers
         return DPOConfig(**shared, **stage.recipe.dpo_params or {}, max_length=None)
     except (ValueError, TypeError) as error:

@@ -17,7 +17,7 @@ from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.extension import extend_context
 from hf_longctx.training.arguments import LongCtxTrainingArguments
 from hf_longctx.training.lora import add_lora, lora_config
-from hf_longctx.training.prepare import Outline, new_config, outline, prepare_data
+from hf_longctx.training.prepare import Outline, new_config, outline, prepare_data, warn_if_too_large, weight_dtype
 from hf_longctx.training.recipe import Recipe, Stage
 from hf_longctx.training.resume import check_folder, claim_folder
 from hf_longctx.training.trainer import LongCtxTrainer
@@ -27,7 +27,8 @@ _REPORT = "report.json"  # written last, so it marks a stage as finished
 
 
 def run_recipe(stages: list[Stage]) -> Report:
-    """The last stage is saved in `output_dir`, and the others in folders inside it. Returns the last one's report."""
+    """The last stage is saved in `output_dir`, and the others in folders inside it. Returns the last one's report,
+    on the first rank."""
     first, shared = stages[0].recipe, LongCtxTrainingArguments(**stages[0].arguments)
     output = Path(shared.output_dir)
     check_folder(output, stages)
@@ -42,7 +43,7 @@ def run_recipe(stages: list[Stage]) -> Report:
     for index, stage in enumerate(stages):
         earlier = (outlines[-1].config, stages[index - 1].recipe) if index else (config, None)
         outlines.append(outline(stage.recipe, *earlier))
-        _arguments(stage, folders[index])
+        warn_if_too_large(stage.recipe, outlines[-1], _arguments(stage, folders[index]))
     with shared.main_process_first(desc="reading the data"):
         data = {
             folder: prepare_data(recipe, planned, tokenizer, arguments["seed"])
@@ -68,7 +69,7 @@ def run_recipe(stages: list[Stage]) -> Report:
         if args.should_save:
             write_json(folder / _REPORT, reports[-1])
         args.distributed_state.wait_for_everyone()
-    return reports[-1]
+    return reports[-1] if shared.process_index == 0 else {}
 
 
 def _arguments(stage: Stage, folder: Path) -> Any:
@@ -107,8 +108,16 @@ def _run_stage(
     if held_out and recipe.objective == "dpo":
         metrics |= trainer.evaluate()
 
+    trained = trainer.model
+    if trainer.is_fsdp_enabled:  # one rank gathers the weights into a plain model, and finishes the stage alone
+        weights = trainer.accelerator.get_state_dict(trained)
+        if not args.should_save:
+            return {}
+        model = _load_model(recipe, stage, source, args.device)
+        trained = _with_lora(recipe, extend_context(model, **stage.extension) if stage.extension else model)
+        trained.load_state_dict(weights)
     if recipe.lora_rank:
-        model = trainer.model.merge_and_unload()
+        model = trained.merge_and_unload()
     model.config.use_cache = True  # Trainer turned it off
     if args.should_save:  # before the last measurement, so that stopping it loses nothing
         save(model, tokenizer, Path(args.output_dir), stage.length)
@@ -125,8 +134,7 @@ def _run_stage(
 
 
 def _load_model(recipe: Recipe, stage: Outline, source: str | None, device: torch.device) -> CausalLM:
-    # Small updates vanish in half precision, and most CPUs are faster in float32 anyway.
-    dtype = "float32" if recipe.dtype == "auto" and (device.type == "cpu" or not recipe.lora_rank) else recipe.dtype
+    dtype = weight_dtype(recipe, device)
     if source is None:
         return AutoModelForCausalLM.from_config(stage.config, dtype=getattr(torch, dtype)).to(device)
     return from_checkpoint(source, dtype=dtype).to(device)
@@ -141,18 +149,29 @@ def _trainer(
     rows: Any,
     held_out: list[dict[str, Any]],
 ) -> Any:
-    rank, alpha, targets, parts = recipe.lora_rank, recipe.lora_alpha, recipe.lora_targets, recipe.lora_also_train or ()
     if recipe.objective == "dpo":
         from datasets import Dataset
 
         from hf_longctx.training.dpo import dpo_trainer
 
-        lora = lora_config(model, rank, alpha, targets, parts) if rank else None
-        return dpo_trainer(model, args, rows, Dataset.from_list(held_out) if held_out else None, tokenizer, lora)
-    trained = add_lora(model, rank, alpha=alpha, targets=targets, also_train=parts) if rank else model
+        lora = recipe.lora_rank and lora_config(
+            model, recipe.lora_rank, recipe.lora_alpha, recipe.lora_targets, recipe.lora_also_train
+        )
+        return dpo_trainer(
+            model, args, rows, Dataset.from_list(held_out) if held_out else None, tokenizer, lora or None
+        )
     pose_length = stage.length if recipe.pose else None
     collator = PackingCollator(across_documents=recipe.across_documents, pose_length=pose_length, seed=args.seed)
-    return LongCtxTrainer(trained, args, collator, rows, held_out or None, processing_class=tokenizer)
+    return LongCtxTrainer(_with_lora(recipe, model), args, collator, rows, held_out or None, processing_class=tokenizer)
+
+
+def _with_lora(recipe: Recipe, model: CausalLM) -> Any:
+    options: Any = {
+        "alpha": recipe.lora_alpha,
+        "targets": recipe.lora_targets,
+        "also_train": recipe.lora_also_train or (),
+    }
+    return add_lora(model, recipe.lora_rank, **options) if recipe.lora_rank else model
 
 
 def _by_position(losses: dict[str, PositionLosses]) -> list[dict[str, float]]:

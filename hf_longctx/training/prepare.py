@@ -5,10 +5,12 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
+from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.data.corpus import load_corpus
 from hf_longctx.data.holdout import hold_out
 from hf_longctx.data.pack import pack_dataset
@@ -16,6 +18,8 @@ from hf_longctx.data.sources import Source, as_source
 from hf_longctx.messages import InputError, logger, unknown
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.extension import extend_context, make_plan
+from hf_longctx.planning.memory import Setup, training_bytes
+from hf_longctx.planning.steps import skeleton
 from hf_longctx.training.lora import lora_config
 from hf_longctx.training.recipe import Recipe
 
@@ -82,6 +86,37 @@ def outline(recipe: Recipe, config: BackboneConfig, earlier: Recipe | None) -> O
         if source.files and not sources[index].files:
             raise InputError(f"Every file of {source} is also in eval_data, which leaves nothing to train on.")
     return Outline(config, extension, length, row_length, sources, eval_sources)
+
+
+def weight_dtype(recipe: Recipe, device: torch.device) -> str:
+    """Small updates vanish in half precision, and most CPUs are faster in float32 anyway."""
+    return "float32" if recipe.dtype == "auto" and (device.type == "cpu" or not recipe.lora_rank) else recipe.dtype
+
+
+def warn_if_too_large(recipe: Recipe, stage: Outline, args: Any) -> None:
+    if args.device.type not in ("cpu", "cuda"):
+        return
+    on_cpu, dtype = args.device.type == "cpu", weight_dtype(recipe, args.device)
+    weights = ((stage.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)).itemsize
+    setup = Setup(
+        itemsize=2 if args.bf16 or args.fp16 else weights,
+        weight_itemsize=weights,
+        lora_rank=recipe.lora_rank,
+        checkpointing=bool(getattr(args, CHECKPOINTING)),
+        offload=getattr(args, "offload_checkpoints", False),
+        chunk_size=getattr(args, "chunk_size", None),
+        shards=args.world_size if args.fsdp else 1,
+        sequence_parallel_size=getattr(args, "sequence_parallel_size", 1),
+        on_cpu=on_cpu,
+    )
+    tokens = stage.row_length * args.per_device_train_batch_size * (2 if recipe.objective == "dpo" else 1)
+    needed = sum(training_bytes(skeleton(stage.config), tokens, 0, setup).values())
+    present = psutil.virtual_memory().total if on_cpu else torch.cuda.get_device_properties(args.device).total_memory
+    if needed > present:
+        logger.warning(
+            f"This run will not fit: a step of {tokens:,} tokens needs about {needed / 1e9:,.0f} GB, and the device "
+            f"has {present / 1e9:,.0f} GB. `hf-longctx plan` with --memory shows what would."
+        )
 
 
 def prepare_data(

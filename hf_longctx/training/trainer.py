@@ -2,62 +2,19 @@
 
 import time
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import Trainer
 
-from hf_longctx.checkpoints.adapter import save_adapter_base
 from hf_longctx.data.collate import PackingCollator
-from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
 from hf_longctx.models.causal_lm import CausalLM, next_labels
+from hf_longctx.models.pieces import CarriedState
 from hf_longctx.ops.logprobs import IGNORE
-from hf_longctx.training.resume import last_whole_checkpoint
-
-_UNDECAYED = ("A_log", "D")  # decay would pull the state's time scales and the skip connection towards nothing
-
-
-class CarefulTrainer(Trainer):
-    """What holds under any loss: the weight-decay groups, and checkpoints that can be trusted."""
-
-    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        norms = {id(p) for module in model.modules() if isinstance(module, Norm) for p in module.parameters()}
-        spared = {n for n, p in model.named_parameters() if id(p) in norms or n.rpartition(".")[2] in _UNDECAYED}
-        return [name for name in super().get_decay_parameter_names(model) if name not in spared]
-
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """`True` resumes from the last whole checkpoint, and from the start if there is none."""
-        if resume_from_checkpoint is True:
-            with self.args.main_process_first(local=self.args.save_on_each_node):
-                resume_from_checkpoint = last_whole_checkpoint(Path(self.args.output_dir))
-        output = super().train(resume_from_checkpoint, *args, **kwargs)
-        self._check_weights()
-        return output
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss = super().training_step(*args, **kwargs)
-        if not loss.isfinite():
-            self._stop(f"The loss is {float(loss)} in step {self.state.global_step + 1}")
-        return loss
-
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._check_weights()
-        super()._save_checkpoint(*args, **kwargs)
-
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        super()._save(output_dir, *args, **kwargs)
-        if self.args.should_save:
-            save_adapter_base(self.model, output_dir or self.args.output_dir)
-
-    def _check_weights(self) -> None:
-        """A finite loss can still have a gradient that is not."""
-        if not all(bool(p.isfinite().all()) for p in self.model.parameters() if p.requires_grad):
-            self._stop(f"Some weights are not finite after step {self.state.global_step}")
-
-    def _stop(self, fault: str) -> NoReturn:
-        raise InputError(f"{fault}, so training stopped, with its checkpoints unspoilt. Try a lower learning_rate.")
+from hf_longctx.training import ranks
+from hf_longctx.training.careful import CarefulTrainer
 
 
 class LongCtxTrainer(CarefulTrainer):
@@ -78,13 +35,60 @@ class LongCtxTrainer(CarefulTrainer):
         self._since: float | None = None
         self._eval_sums = torch.zeros(2, dtype=torch.float64)  # of the loss and of the predicted tokens
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        self._chunk_size, size = getattr(self.args, "chunk_size", None), getattr(self.args, "sequence_parallel_size", 1)
+        self._carried = CarriedState() if getattr(self.args, "carry_state", False) else None
+        if (self._chunk_size or self._carried or size > 1) and not (self._is_ours and self._model_has_the_loss()):
+            raise InputError(
+                "chunk_size, carry_state and sequence_parallel_size need one of our models, and its own loss."
+            )
+        self._sequence_group = dist.new_subgroups(size)[0] if size > 1 else None
+        if self.is_fsdp_enabled and self._is_ours:
+            ranks.shard(self.model, self.accelerator)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if self.args.fsdp_plugin_args:
+            ranks.enable_cpu_fsdp(self.accelerator, self.args.fsdp_plugin_args)
+            self.is_fsdp_enabled: bool = True
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Under FSDP, checkpoints stay sharded, and a call from outside saves the whole model."""
+        if not self.is_fsdp_enabled or _internal_call:
+            super().save_model(output_dir, _internal_call)
+        elif (weights := self.accelerator.get_state_dict(self.model)) and self.args.should_save:
+            self._save(output_dir, state_dict=weights)
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self._since = self._since or time.perf_counter()
         if (mask := inputs.get("attention_mask")) is not None:
             self._tokens += mask.count_nonzero()
         elif "input_ids" in inputs:
             self._tokens += inputs["input_ids"].numel()
-        return super().training_step(model, inputs, *args, **kwargs)
+        if (group := self._sequence_group) is None:
+            options = {"chunk_size": self._chunk_size, "carried_state": self._carried}
+            return super().training_step(
+                model, {**inputs, **{k: v for k, v in options.items() if v}}, num_items_in_batch
+            )
+        # Every rank of the group returns each batch's loss, so each counts for a part.
+        step, count = super().training_step, num_items_in_batch * group.size()
+        losses = [step(model, batch | {"sequence_group": group}, count) for batch in ranks.batches_of(group, inputs)]
+        return torch.stack(losses).sum()
+
+    def _model_has_the_loss(self) -> bool:
+        return self.compute_loss_func is None and self.label_smoother is None
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Each rank calls this, before the first marks the checkpoint as whole."""
+        super()._save_rng_state(output_dir)
+        if self._carried is not None:
+            torch.save(self._carried.states, Path(output_dir, f"carried_state_{self.args.process_index}.pt"))
+        self.accelerator.wait_for_everyone()
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if self._carried is not None and checkpoint is not None:
+            path = Path(checkpoint, f"carried_state_{self.args.process_index}.pt")
+            self._carried.states = torch.load(path, self.args.device, weights_only=True) if path.is_file() else {}
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._since is not None:
@@ -98,8 +102,8 @@ class LongCtxTrainer(CarefulTrainer):
     ) -> tuple[Any, ...]:
         if not self._is_ours or inputs.get("labels") is None:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        if prediction_loss_only and self.compute_loss_func is None and self.label_smoother is None:
-            inputs = {**inputs, "skip_logits": True}
+        if prediction_loss_only and self._model_has_the_loss():
+            inputs = {**inputs, "skip_logits": True, "chunk_size": self._chunk_size}
         names = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
         tokens = (next_labels(inputs["labels"], *(inputs.get(name) for name in names)) != IGNORE).sum()
         # Trainer divides by its own count of labels, which knows nothing of boundaries.

@@ -138,3 +138,10 @@ def test_synthesize_from_records_and_from_documents(cli):
     for question, answer in found:
         text, asked = question["content"].rsplit("\n\n", 1)
         assert text.count(answer["content"]) == 1 and asked.removeprefix("What is the")[:-1] in answer["content"]
+
+
+def test_plan(cli):
+    assert cli("plan llama --length 100 --json")["parameters"] == load("llama").num_parameters()
+    assert "sequence_parallel_size: 4" in cli("plan llama --length 100 --memory 80GB --devices 8")
+    assert "cross-attention scores" in cli("plan transformer --length 100 --source-length 500")
+    assert "Only an encoder-decoder" in cli("plan llama --length 100 --source-length 5", fails=True)

@@ -149,3 +149,18 @@ def test_bad_input_gets_one_line_before_the_model_loads(recipe_text, flags, mess
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_example_recipes_are_valid(path):
     assert all(stage.recipe.data for stage in read_settings(path))
+
+
+def test_a_run_that_will_not_fit_is_announced(cli, caplog):
+    cli(f"train --model llama --data texts --max_length 100000000 --eval_documents 0 {QUICK}")
+    assert "will not fit: a step of 100,000,000 tokens" in caplog.text
+
+
+def test_a_carried_state_survives_resuming(cli):
+    new = ["--architecture", "{mixers: [mamba2], hidden_size: 32}", "--tokenizer", "llama"]
+    command = f"train --data texts --max_length 48 --chunk_size 20 --carry_state --save_steps 3 {QUICK}"
+    wanted = cli(command, *new)["perplexity"]
+    for name in ("report.json", "checkpoint-6/trainer_state.json"):
+        Path("out", name).unlink()
+    assert cli(command, *new, "--resume")["perplexity"] == wanted
+    assert cli(command.replace("--carry_state", ""), *new, "--output_dir", "plain")["perplexity"] != wanted

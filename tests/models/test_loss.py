@@ -14,7 +14,7 @@ def full_loss(model, ids, labels, **kwargs):
 @pytest.mark.parametrize("kind", ["decoder", "hybrid"])
 @pytest.mark.parametrize("hooked", [False, True])
 def test_chunked_loss_is_cross_entropy(kind, hooked, monkeypatch):
-    for name in ("_CPU_CHUNK_BYTES", "_CHUNK_BYTES"):
+    for name in ("CPU_CHUNK_BYTES", "CHUNK_BYTES"):
         monkeypatch.setattr(logprobs, name, 7 * 4 * VOCAB)
     model, ids = tiny(kind).train(), tokens(2, 30)
     if hooked:  # stands for an adapter on the head

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 Array = NDArray[Any]
 _NATIVE = (torch.float32, torch.bool, torch.int64, torch.complex64)
@@ -20,15 +21,25 @@ def absent(ndim: int, dtype: DTypeLike = np.float32) -> Array:
     return np.zeros((0,) * ndim, dtype)
 
 
+class _Lent:
+    """Lends a tensor's memory through DLPack. `Tensor.numpy` would fix its size, and FSDP frees by resizing."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return to_dlpack(self.x)
+
+
 def array(x: Tensor | None, ndim: int = 0, dtype: type = np.float32) -> Array:
-    """In single precision, with a last axis of stride one. A view where `x` is so already."""
+    """To be read only: in single precision, with a last axis of stride one. A view where `x` is so already."""
     if x is None:
         return absent(ndim, dtype)
     if x.dtype not in _NATIVE:
         x = x.to(torch.complex64 if x.is_complex() else torch.float32 if x.is_floating_point() else torch.int64)
-    values = x.numpy(force=True)
+    values = np.from_dlpack(_Lent(x))
     if values.strides[-1] != values.itemsize and values.shape[-1] > 1:
-        return x.contiguous().numpy(force=True)
+        return np.from_dlpack(_Lent(x.contiguous()))
     return values
 
 

@@ -1,0 +1,129 @@
+"""Peak memory of training steps on a CPU under Linux, each in a process of its own, as Markdown tables.
+
+    python -m benchmarks.memory [peers] [planner] [million]
+
+peers:    4 layers of SmolLM2 in bf16 with checkpointing, on documents of 1,024 tokens, beside stock and TRL
+planner:  what `hf-longctx plan` predicts, beside what a step takes
+million:  a small pure Mamba on one document of 1,048,576 tokens, in chunks
+"""
+
+import multiprocessing
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import datasets
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import hf_longctx as lc
+from benchmarks.measure import peak_bytes, status_bytes
+from hf_longctx.compat import CHECKPOINTING
+from hf_longctx.planning.memory import Setup
+from hf_longctx.planning.plan import plan
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+GIB = 2**30
+
+
+def alone(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def smol() -> torch.nn.Module:
+    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SMOL, num_hidden_layers=4), dtype=torch.bfloat16)
+
+
+def trainer_step(who: str, length: int) -> tuple[int, float]:
+    """The whole process's peak, and the time of one step of its trainer."""
+    transformers.logging.set_verbosity_error()
+    datasets.disable_progress_bars()
+    data = datasets.Dataset.from_dict({"input_ids": torch.randint(49152, (length // 1024, 1024)).tolist()})
+    options = {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
+    options |= {"output_dir": tempfile.mkdtemp(), "per_device_train_batch_size": 1, CHECKPOINTING: True}
+    model = lc.from_checkpoint(smol(), copy=False) if who == "ours" else smol()
+    model(torch.zeros(1, 8, dtype=torch.long)).logits.sum().backward()  # loads the kernels
+    model.zero_grad()
+    if who == "TRL":
+        import trl
+
+        args = trl.SFTConfig(**options, packing=True, max_length=length)
+        trainer = trl.SFTTrainer(model, args, train_dataset=data, processing_class=AutoTokenizer.from_pretrained(SMOL))
+    else:
+        args = transformers.TrainingArguments(**options)
+        trainer = transformers.Trainer(model, args, lc.PackingCollator(), lc.pack_dataset(data, length))
+    trainer.remove_callback(transformers.PrinterCallback)
+    start = time.perf_counter()
+    trainer.train()
+    return status_bytes("VmHWM"), time.perf_counter() - start
+
+
+def peers() -> None:
+    print("| who | GiB at 8,192 | GiB at 16,384 | KiB per extra token | seconds at 16,384 |\n|---|---:|---:|---:|---:|")
+    for who in ("ours", "TRL", "stock"):
+        (low, _), (high, seconds) = (alone(trainer_step, who, length) for length in (8192, 16384))
+        print(
+            f"| {who} | {low / GIB:.2f} | {high / GIB:.2f} | {(high - low) / 2**23:.1f} | {seconds:.1f} |", flush=True
+        )
+
+
+def planned_step(family: str, length: int) -> tuple[float, int]:
+    """A step with AdamW's states and gradients in place, above a process that has no model."""
+    sizes = {"vocab_size": 2048, "hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
+    if family == "decoder":
+        config = lc.LongCtxConfig(**sizes, num_hidden_layers=3, num_key_value_heads=2)
+    else:
+        config = lc.LongCtxHybridConfig(**sizes, mixers=["mamba1", "attention", "mamba2"], mlp_layers=[1])
+
+    def train(*lengths: int) -> None:
+        model = AutoModelForCausalLM.from_config(config).train()
+        getattr(model, f"{CHECKPOINTING}_enable")()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for tokens in lengths:
+            ids = torch.randint(2048, (1, tokens))
+            model(ids, labels=ids, position_ids=torch.arange(tokens)[None] % 256).loss.backward()
+            optimizer.step()
+
+    train(512)  # loads the kernels
+    predicted = plan(config, length, None, Setup(4, 4, on_cpu=True))["training_bytes"]["peak"]
+    return peak_bytes(lambda: train(8, length), torch.device("cpu")), predicted
+
+
+def planner() -> None:
+    print("| model | tokens | measured MiB | planned MiB | planned ÷ measured |\n|---|---:|---:|---:|---:|")
+    for family in ("decoder", "hybrid"):
+        for length in (16384, 32768, 65536):
+            found, predicted = alone(planned_step, family, length)
+            cells = f"{found / 2**20:,.0f} | {predicted / 2**20:,.0f} | {predicted / found:.2f}"
+            print(f"| {family} | {length:,} | {cells} |", flush=True)
+
+
+def mamba_step(length: int) -> tuple[int, float]:
+    config = lc.LongCtxHybridConfig(mixers=["mamba1", "mamba2"], hidden_size=64, vocab_size=256)
+    model, ids, start = (
+        AutoModelForCausalLM.from_config(config).train(),
+        torch.randint(256, (1, length)),
+        time.perf_counter(),
+    )
+    model(ids, labels=ids, chunk_size=8192).loss.backward()
+    torch.optim.AdamW(model.parameters()).step()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+    return status_bytes("VmHWM"), time.perf_counter() - start
+
+
+def million() -> None:
+    print("| tokens | the process's peak, GiB | seconds |\n|---:|---:|---:|")
+    for length in (1 << 16, 1 << 20):
+        peak, seconds = alone(mamba_step, length)
+        print(f"| {length:,} | {peak / GIB:.2f} | {seconds:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    PARTS = {"peers": peers, "planner": planner, "million": million}
+    if set(sys.argv[1:]) - PARTS.keys():
+        sys.exit(__doc__)
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

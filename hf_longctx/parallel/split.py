@@ -1,0 +1,55 @@
+"""What a mixer needs when each rank of a group holds an equal stretch of the same rows."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_longctx.parallel.collectives import all_gather, all_to_all
+from hf_longctx.segments import Segments
+
+
+@dataclass
+class Split:
+    group: dist.ProcessGroup
+    whole: Segments  # of the rows before they were split
+
+    def by_heads(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        """From (batch, stretch, heads, d) to (batch, whole length, this rank's heads, d).
+
+        Key heads are repeated if they do not divide among the ranks, and heads of zeros then fill the last ranks.
+        """
+        ranks = self.group.size()
+        if k.shape[2] % ranks:
+            k, v = (t.repeat_interleave(q.shape[2] // t.shape[2], 2) for t in (k, v))
+            q, k, v = (F.pad(t, (0, 0, 0, -t.shape[2] % ranks)) for t in (q, k, v))
+        parts = (t.unflatten(2, (ranks, -1)).movedim(2, 0) for t in (q, k, v))
+        return [all_to_all(part, self.group).movedim(0, 1).flatten(1, 2) for part in parts]
+
+    def by_tokens(self, x: Tensor, heads: int) -> Tensor:
+        """The way back."""
+        parts = x.unflatten(1, (self.group.size(), -1)).movedim(1, 0)
+        return all_to_all(parts, self.group).movedim(0, 2).flatten(2, 3)[:, :, :heads]
+
+    def from_previous(self, x: Tensor) -> Tensor:
+        """The previous rank's x. The first gets zeros that depend on x, so that it joins the collective in backward."""
+        rank = self.group.rank()
+        return all_gather(x, self.group)[rank - 1] * (rank > 0)
+
+    def entering(self, left: Tensor, log_decay: Tensor, starts: Tensor | None) -> Tensor:
+        """The state that enters this rank's stretch.
+
+        `left` is what the stretch leaves when entered with zero, and `log_decay`, its ΣΔ·A, broadcasts to that.
+        """
+        decay = log_decay.exp()
+        if starts is not None:
+            decay = decay * ~starts.any(1).view(-1, *[1] * (decay.ndim - 1))
+        state = torch.zeros_like(left)
+        for rank, (kept, added) in enumerate(zip(all_gather(decay, self.group), all_gather(left, self.group))):
+            # Later ranks are masked and not left out, so that every rank has the same graph.
+            state = torch.where(
+                left.new_tensor(rank < self.group.rank(), dtype=torch.bool), kept * state + added, state
+            )
+        return state

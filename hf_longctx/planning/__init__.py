@@ -1,0 +1,1 @@
+"""Shapes, FLOPs and memory from a config alone."""

@@ -1,0 +1,104 @@
+"""What a model costs at a length, and how long a row fits."""
+
+import bisect
+import re
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from hf_longctx.messages import InputError
+from hf_longctx.planning.memory import Setup, cache_bytes, training_bytes
+from hf_longctx.planning.steps import forward_steps, skeleton
+
+LONGEST = 1 << 28  # tokens; searches end here
+_USABLE = 0.9  # of a device's memory. The rest is for its runtime, and for gaps between allocations.
+_SCORES = "self-attention scores"
+
+
+def parse_bytes(text: str) -> int:
+    if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt])(i?)b?\s*", text.lower())):
+        raise InputError(f"Give memory with a unit, such as 80GB or 24GiB, not {text!r}.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2])))
+
+
+def plan(
+    config: PreTrainedConfig, length: int, source_length: int | None, setup: Setup, memory: int | None = None
+) -> dict[str, Any]:
+    if source_length and not config.is_encoder_decoder:
+        raise InputError("Only an encoder-decoder has a source length.")
+    model, source = skeleton(config), (source_length or length) * config.is_encoder_decoder
+    steps, terms = forward_steps(model, length, source), _terms(model, length, source)
+    training = training_bytes(model, length, source, setup)
+    report = {
+        "length": length,
+        "source_length": source or None,
+        "parameters": sum(step.parameters for step in steps),
+        "forward_flops": sum(step.flops for step in steps),
+        "causal_saving_flops": sum(step.flops - step.needed_flops for step in steps),
+        "steps": [asdict(step) for step in steps],
+        "terms": dict(terms.most_common()),
+        "dominant_term": terms.most_common(1)[0][0],
+        "attention_dominates_from": _crossover(model, source_length),
+        "decoding_flops": _decoding(model, length, source),
+        "cache_bytes": cache_bytes(config, length, source, setup.itemsize),
+        "training_bytes": training | {"peak": sum(training.values())},
+        "setup": asdict(setup),
+    }
+    return report | ({"fits": longest_rows(model, source_length, setup, memory)} if memory else {})
+
+
+def longest_rows(model: Any, source_length: int | None, setup: Setup, memory: int) -> list[dict[str, Any]]:
+    """For each way of saving memory, the longest row that fits, and its settings in a recipe."""
+    shared = {"fsdp": True} if setup.shards > 1 else {}
+    ways: list[tuple[Setup, dict[str, Any]]] = [(setup, {})]
+    if not model.config.is_encoder_decoder:
+        if setup.shards > 1:
+            ranks = min(
+                setup.shards, model.config.num_attention_heads if "attention" in model.config.mixers else LONGEST
+            )
+            ranks = max(size for size in range(1, ranks + 1) if setup.shards % size == 0)
+            ways.append((replace(setup, sequence_parallel_size=ranks), {"sequence_parallel_size": ranks}))
+        if setup.checkpointing and not setup.on_cpu:
+            ways.append((replace(ways[-1][0], offload=True), ways[-1][1] | {"offload_checkpoints": True}))
+        if setup.shards == 1:
+            ways.append((replace(setup, chunk_size=8192), {"chunk_size": 8192}))
+
+    def longest(way: Setup) -> int:
+        def peak(length: int) -> int:
+            return sum(training_bytes(model, length, source_length or length, way).values())
+
+        return bisect.bisect_right(range(1024, LONGEST + 1, 1024), _USABLE * memory, key=peak) * 1024
+
+    return [{"length": longest(way), "settings": shared | settings} for way, settings in ways]
+
+
+def _terms(model: Any, length: int, source: int) -> Counter[str]:
+    terms: Counter[str] = Counter()
+    for step in forward_steps(model, length, source):
+        terms[step.term] += step.flops
+    return +terms
+
+
+def _crossover(model: Any, source_length: int | None) -> int | None:
+    """The length from which self-attention's scores are the largest term, counted in full."""
+
+    def dominates(length: int) -> bool:
+        return _terms(model, length, source_length or length).most_common(1)[0][0] == _SCORES
+
+    return 1 + bisect.bisect_left(range(1, LONGEST), True, key=dominates) if dominates(LONGEST) else None
+
+
+def _decoding(model: Any, length: int, source: int) -> dict[str, int]:
+    """Of producing `length` tokens. With a cache, each is computed once; without, every prefix is a new pass.
+
+    A pass costs a + b·n + c·n², where a is the encoder's work, which is done once either way.
+    """
+    zero, one, two = (_terms(model, n, source).total() for n in (0, 1, 2))
+    c = (two - 2 * one + zero) // 2
+    without = zero + (one - zero - c) * length * (length + 1) // 2 + c * length * (length + 1) * (2 * length + 1) // 6
+    return {
+        "with_cache": sum(step.needed_flops for step in forward_steps(model, length, source)),
+        "without_cache": without,
+    }

@@ -1,0 +1,125 @@
+"""A forward pass as a list of steps, read off a model that has no weights."""
+
+import re
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, BartConfig, PreTrainedConfig
+
+from hf_longctx.checkpoints import adapter, files
+from hf_longctx.checkpoints.load import read_config
+from hf_longctx.layers.attention import Attention
+from hf_longctx.layers.conv import CausalConv
+from hf_longctx.layers.mamba1 import Mamba1
+from hf_longctx.layers.mamba2 import Mamba2
+
+PRESET = "transformer"
+_TERMS = {  # by a part of a module's name, in order
+    r"lm_head": "output projection",
+    r"encoder_attn\.|EncDecAttention": "cross-attention projections",
+    r"[qkvo]_proj|self_attn\.|SelfAttention": "self-attention projections",
+    r"mlp\.|fc\d|DenseReluDense": "MLP",
+    r"mixer\.": "Mamba projections",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    term: str  # the kind of cost that it counts towards
+    shape: tuple[int, ...]  # of its output, for one row
+    parameters: int = 0
+    flops: int = 0  # two per multiply-add; attention in full
+    needed_flops: int = 0  # without the scores that a causal mask or a window hides
+    count: int = 1  # layers that have it. The numbers above are their sums.
+
+
+def load_config(source: str) -> PreTrainedConfig:
+    """One of ours, or an encoder-decoder's."""
+    if source == PRESET:  # Vaswani et al.'s base model, in BART's layout
+        sides = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
+        sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sides.items()}
+        return BartConfig(vocab_size=37000, d_model=512, name_or_path=PRESET, **sizes)
+    if not adapter.base_of(source, {}) and files.read_config(source, {}).get("model_type") in ("t5", "bart"):
+        return AutoConfig.from_pretrained(source)
+    return read_config(source)[1]
+
+
+def skeleton(config: PreTrainedConfig) -> nn.Module:
+    with torch.device("meta"):
+        model = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_config(
+            deepcopy(config)
+        )
+    if config.name_or_path == PRESET:  # its positions are sinusoids, and its embeddings have no norm
+        for side in (model.model.encoder, model.model.decoder):
+            del side.embed_positions, side.layernorm_embedding
+    return model
+
+
+def forward_steps(model: nn.Module, length: int, source_length: int = 0) -> list[Step]:
+    """Equal steps of different layers are joined."""
+    joined: dict[tuple[str, tuple[int, ...]], Step] = {}
+    for step in _steps(model, length, source_length):
+        if seen := joined.get((step.name, step.shape)):
+            step = replace(
+                step,
+                **{n: getattr(seen, n) + getattr(step, n) for n in ("parameters", "flops", "needed_flops", "count")},
+            )
+        joined[step.name, step.shape] = step
+    return list(joined.values())
+
+
+def _steps(model: Any, length: int, source_length: int) -> Iterator[Step]:
+    counted: set[int] = set()  # a tied weight counts once
+    for path, module in model.named_modules():
+        own = [p for p in module.parameters(recurse=False) if id(p) not in counted]
+        counted |= set(map(id, own))
+        reads_source = re.search(r"(^|\.)encoder\.|(encoder_attn|EncDecAttention)\.[kv]", path)
+        tokens, size = source_length if reads_source else length, sum(p.numel() for p in own)
+        name = re.sub(r"^model\.|(layers|block)\.\d+\.(layer\.)?", "", path)
+        if "mixer." in name:
+            name = name.replace("mixer", model.config.mixers[int(path.split(".")[2])])
+
+        def dense(term: str, width: int, each: int, name: str = name, tokens: int = tokens, size: int = size) -> Step:
+            return Step(name, term, (tokens, width), size, 2 * tokens * each, 2 * tokens * each)
+
+        if isinstance(module, nn.Linear):
+            yield dense(
+                next(t for part, t in _TERMS.items() if re.search(part, path)),
+                module.out_features,
+                module.weight.numel(),
+            )
+        elif isinstance(module, CausalConv):
+            yield dense("convolution", len(module.weight), module.weight.numel())
+        elif isinstance(module, Mamba1 | Mamba2):  # an update and a read of each element of the state
+            channels, kind = module.out_proj.in_features, type(module).__name__.lower()
+            yield dense("scan", channels, 2 * channels * getattr(model.config, f"{kind}_state_size"), f"{kind}.scan")
+        elif isinstance(module, Attention):
+            pattern = model.config.attention_pattern(module.layer_idx)
+            reach = pattern.window + pattern.sinks if pattern.window else length
+            yield _scores("attention", "self", model.config.num_attention_heads, module.head_dim, length, length, reach)
+        elif type(module).__name__ in ("T5Attention", "BartAttention"):
+            heads, width = (
+                (module.n_heads, module.key_value_proj_dim)
+                if hasattr(module, "n_heads")
+                else (module.num_heads, module.head_dim)
+            )
+            if re.search("encoder_attn|EncDec", path):
+                yield _scores(name, "cross", heads, width, length, source_length, None)
+            else:
+                yield _scores(name, "self", heads, width, tokens, tokens, None if reads_source else tokens)
+        elif size:
+            yield dense("embeddings and norms", own[0].shape[-1], 0)
+
+
+def _scores(name: str, kind: str, heads: int, width: int, queries: int, keys: int, reach: int | None) -> Step:
+    """Scores and their product with the values. A causal query sees `reach` keys at most."""
+    seen = queries * keys if reach is None else (r := min(reach, keys)) * (r + 1) // 2 + (queries - r) * r
+    each = 4 * heads * width
+    return Step(
+        f"{name}.scores", f"{kind}-attention scores", (heads, queries, keys), 0, each * queries * keys, each * seen
+    )
