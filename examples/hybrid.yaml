@@ -15,10 +15,11 @@ tokenizer: HuggingFaceTB/SmolLM2-135M
 max_length: 16384
 
 data: builtin:python
+eval_documents: 2
 
 learning_rate: 1e-2
 weight_decay: 0.1
-max_steps: 70
+max_steps: 40
 warmup_steps: 5
 logging_steps: 5
 gradient_checkpointing: false

@@ -17,7 +17,7 @@ learning_rate: 3e-4
 logging_steps: 1
 save_steps: 2
 save_total_limit: 1
-eval_documents: 2
+eval_documents: 1
 gradient_checkpointing: false
 output_dir: runs/plamo
 
@@ -29,7 +29,7 @@ stages:
     across_documents: true
     row_length: 2048
     pose: true
-    max_steps: 4
+    max_steps: 3
 
   - objective: sft
     data:
@@ -38,7 +38,7 @@ stages:
     across_documents: true
     row_length: 2048
     pose: true
-    max_steps: 4
+    max_steps: 3
 
   - objective: dpo
     data: data/preferences.json

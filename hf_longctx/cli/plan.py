@@ -60,7 +60,11 @@ def _show(result: Report) -> None:
     print_table("Training memory per device", ["predicted", "size"], parts)
     if "fits" in result:
         ways = [
-            [", ".join(f"{k}: {v}".lower() for k, v in way["settings"].items()) or "none", f"{way['length']:,}"]
+            [
+                ", ".join(f"{key}: {value}".lower() for key, value in way["settings"].items()) or "none",
+                f"{way['length']:,}" if way["length"] else "no row fits",
+                _short(way["host_bytes"], "B"),
+            ]
             for way in result["fits"]
         ]
-        print_table("Longest row that fits", ["further settings", "tokens"], ways)
+        print_table("Longest row that fits", ["further settings", "tokens", "host memory per device"], ways)

@@ -75,12 +75,22 @@ def training_bytes(model: Any, length: int, source_length: int, setup: Setup) ->
     }
 
 
+def host_bytes(config: Any, length: int, setup: Setup) -> int:
+    """The checkpoints that one device offloads."""
+    tokens = -(-length // setup.sequence_parallel_size)
+    return _stream(config, setup) * config.num_hidden_layers * tokens if setup.offload else 0
+
+
+def _stream(config: Any, setup: Setup) -> int:
+    """The residual stream's bytes per token. It has the embeddings' type, which FSDP casts and autocast does not."""
+    embeddings = setup.weight_itemsize if setup.shards == 1 else setup.itemsize
+    return config.hidden_size * (4 if config.residual_in_fp32 else embeddings)
+
+
 def _ours(config: Any, length: int, _: int, setup: Setup) -> tuple[int, int]:
     """The bytes that forward keeps, and the most that backward adds to them."""
     tokens = min(-(-length // setup.sequence_parallel_size), setup.chunk_size or length)
-    stream = config.hidden_size * (
-        4 if config.residual_in_fp32 else min(setup.weight_itemsize, 4 if setup.shards == 1 else setup.itemsize)
-    )
+    stream = _stream(config, setup)
     mixers = {kind: _mixer(config, kind, setup) for kind in config.mixers}
     mlp = 4 * config.intermediate_size * setup.itemsize
     if setup.checkpointing:

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from hf_longctx.messages import InputError
-from hf_longctx.planning.memory import Setup, cache_bytes, training_bytes
+from hf_longctx.planning.memory import Setup, cache_bytes, host_bytes, training_bytes
 from hf_longctx.planning.steps import forward_steps, skeleton
 
 LONGEST = 1 << 28  # tokens; searches end here
@@ -71,7 +71,8 @@ def longest_rows(model: Any, source_length: int | None, setup: Setup, memory: in
 
         return bisect.bisect_right(range(1024, LONGEST + 1, 1024), _USABLE * memory, key=peak) * 1024
 
-    return [{"length": longest(way), "settings": shared | settings} for way, settings in ways]
+    found = [(longest(way), way, shared | settings) for way, settings in ways]
+    return [{"length": n, "settings": keys, "host_bytes": host_bytes(model.config, n, way)} for n, way, keys in found]
 
 
 def _terms(model: Any, length: int, source: int) -> Counter[str]:

@@ -1,7 +1,6 @@
 """A forward pass as a list of steps, read off a model that has no weights."""
 
 import re
-from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +24,8 @@ _TERMS = {  # by a part of a module's name, in order
     r"mlp\.|fc\d|DenseReluDense": "MLP",
     r"mixer\.": "Mamba projections",
 }
+_OTHER = "embeddings and norms"
+_HEAD_SIZES = {"T5Attention": ("n_heads", "key_value_proj_dim"), "BartAttention": ("num_heads", "head_dim")}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Step:
     flops: int = 0  # two per multiply-add; attention in full
     needed_flops: int = 0  # without the scores that a causal mask or a window hides
     count: int = 1  # layers that have it. The numbers above are their sums.
+
+    def __add__(self, other: "Step") -> "Step":
+        names = ("parameters", "flops", "needed_flops", "count")
+        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in names})
 
 
 def load_config(source: str) -> PreTrainedConfig:
@@ -63,57 +68,49 @@ def skeleton(config: PreTrainedConfig) -> nn.Module:
 def forward_steps(model: nn.Module, length: int, source_length: int = 0) -> list[Step]:
     """Equal steps of different layers are joined."""
     joined: dict[tuple[str, tuple[int, ...]], Step] = {}
-    for step in _steps(model, length, source_length):
-        if seen := joined.get((step.name, step.shape)):
-            step = replace(
-                step,
-                **{n: getattr(seen, n) + getattr(step, n) for n in ("parameters", "flops", "needed_flops", "count")},
-            )
-        joined[step.name, step.shape] = step
-    return list(joined.values())
-
-
-def _steps(model: Any, length: int, source_length: int) -> Iterator[Step]:
     counted: set[int] = set()  # a tied weight counts once
     for path, module in model.named_modules():
         own = [p for p in module.parameters(recurse=False) if id(p) not in counted]
         counted |= set(map(id, own))
-        reads_source = re.search(r"(^|\.)encoder\.|(encoder_attn|EncDecAttention)\.[kv]", path)
-        tokens, size = source_length if reads_source else length, sum(p.numel() for p in own)
-        name = re.sub(r"^model\.|(layers|block)\.\d+\.(layer\.)?", "", path)
-        if "mixer." in name:
-            name = name.replace("mixer", model.config.mixers[int(path.split(".")[2])])
+        if step := _step(model.config, path, module, length, source_length):
+            step = replace(step, parameters=sum(p.numel() for p in own))
+            seen = joined.get((step.name, step.shape))
+            joined[step.name, step.shape] = seen + step if seen else step
+    return [step for step in joined.values() if step.parameters or step.term != _OTHER]
 
-        def dense(term: str, width: int, each: int, name: str = name, tokens: int = tokens, size: int = size) -> Step:
-            return Step(name, term, (tokens, width), size, 2 * tokens * each, 2 * tokens * each)
 
-        if isinstance(module, nn.Linear):
-            yield dense(
-                next(t for part, t in _TERMS.items() if re.search(part, path)),
-                module.out_features,
-                module.weight.numel(),
-            )
-        elif isinstance(module, CausalConv):
-            yield dense("convolution", len(module.weight), module.weight.numel())
-        elif isinstance(module, Mamba1 | Mamba2):  # an update and a read of each element of the state
-            channels, kind = module.out_proj.in_features, type(module).__name__.lower()
-            yield dense("scan", channels, 2 * channels * getattr(model.config, f"{kind}_state_size"), f"{kind}.scan")
-        elif isinstance(module, Attention):
-            pattern = model.config.attention_pattern(module.layer_idx)
-            reach = pattern.window + pattern.sinks if pattern.window else length
-            yield _scores("attention", "self", model.config.num_attention_heads, module.head_dim, length, length, reach)
-        elif type(module).__name__ in ("T5Attention", "BartAttention"):
-            heads, width = (
-                (module.n_heads, module.key_value_proj_dim)
-                if hasattr(module, "n_heads")
-                else (module.num_heads, module.head_dim)
-            )
-            if re.search("encoder_attn|EncDec", path):
-                yield _scores(name, "cross", heads, width, length, source_length, None)
-            else:
-                yield _scores(name, "self", heads, width, tokens, tokens, None if reads_source else tokens)
-        elif size:
-            yield dense("embeddings and norms", own[0].shape[-1], 0)
+def _step(config: Any, path: str, module: Any, length: int, source_length: int) -> Step | None:
+    """What a module computes itself, apart from the modules inside it."""
+    reads_source = re.search(r"(^|\.)encoder\.|(encoder_attn|EncDecAttention)\.[kv]", path)
+    tokens, name = (
+        source_length if reads_source else length,
+        re.sub(r"^model\.|(layers|block)\.\d+\.(layer\.)?", "", path),
+    )
+    if re.search(r"\.mixer\b", path):
+        name = name.replace("mixer", config.mixers[int(path.split(".")[2])])
+
+    def per_token(name: str, term: str, width: int, multiply_adds: int) -> Step:
+        return Step(name, term, (tokens, width), 0, 2 * tokens * multiply_adds, 2 * tokens * multiply_adds)
+
+    if isinstance(module, nn.Linear):
+        term = next(term for part, term in _TERMS.items() if re.search(part, path))
+        return per_token(name, term, module.out_features, module.weight.numel())
+    if isinstance(module, CausalConv):
+        return per_token(name, "convolution", len(module.weight), module.weight.numel())
+    if isinstance(module, Mamba1 | Mamba2):  # an update and a read of each element of the state
+        state = config.mamba_channels * getattr(config, f"{name}_state_size")
+        return per_token(f"{name}.scan", "scan", config.mamba_channels, 2 * state)
+    if isinstance(module, Attention):
+        pattern = config.attention_pattern(module.layer_idx)
+        reach = pattern.window + pattern.sinks if pattern.window else length
+        return _scores(name, "self", config.num_attention_heads, config.head_dim, length, length, reach)
+    if sizes := _HEAD_SIZES.get(type(module).__name__):
+        heads, width = (getattr(module, size) for size in sizes)
+        if re.search("encoder_attn|EncDec", path):
+            return _scores(name, "cross", heads, width, length, source_length, None)
+        return _scores(name, "self", heads, width, tokens, tokens, None if reads_source else tokens)
+    weight = next(module.parameters(recurse=False), None)
+    return None if weight is None else per_token(name, _OTHER, weight.shape[-1], 0)
 
 
 def _scores(name: str, kind: str, heads: int, width: int, queries: int, keys: int, reach: int | None) -> Step:
