@@ -1,14 +1,12 @@
 """Peak memory of training steps on a CPU under Linux, each in a process of its own, as Markdown tables.
 
-    python -m benchmarks.memory [peers] [planner] [million]
-
-peers:    4 layers of SmolLM2 in bf16 with checkpointing, on documents of 1,024 tokens, beside stock and TRL
+peers:    4 layers of SmolLM2 with checkpointing, on documents of 1,024 tokens, beside stock and TRL
 planner:  what `hf-longctx plan` predicts, beside what a step takes
 million:  a small pure Mamba on one document of 1,048,576 tokens, in chunks
 """
 
+import argparse
 import multiprocessing
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -33,18 +31,17 @@ def alone(function, *args):
         return pool.submit(function, *args).result()
 
 
-def smol() -> torch.nn.Module:
-    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SMOL, num_hidden_layers=4), dtype=torch.bfloat16)
-
-
-def trainer_step(who: str, length: int) -> tuple[int, float]:
+def trainer_step(who: str, length: int, dtype: str) -> tuple[int, float]:
     """The whole process's peak, and the time of one step of its trainer."""
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     data = datasets.Dataset.from_dict({"input_ids": torch.randint(49152, (length // 1024, 1024)).tolist()})
     options = {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
     options |= {"output_dir": tempfile.mkdtemp(), "per_device_train_batch_size": 1, CHECKPOINTING: True}
-    model = lc.from_checkpoint(smol(), copy=False) if who == "ours" else smol()
+    config = AutoConfig.from_pretrained(SMOL, num_hidden_layers=4)
+    model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    model = lc.from_checkpoint(model, copy=False) if who == "ours" else model
     model(torch.zeros(1, 8, dtype=torch.long)).logits.sum().backward()  # loads the kernels
     model.zero_grad()
     if who == "TRL":
@@ -61,13 +58,15 @@ def trainer_step(who: str, length: int) -> tuple[int, float]:
     return status_bytes("VmHWM"), time.perf_counter() - start
 
 
-def peers() -> None:
-    print("| who | GiB at 8,192 | GiB at 16,384 | KiB per extra token | seconds at 16,384 |\n|---|---:|---:|---:|---:|")
-    for who in ("ours", "TRL", "stock"):
-        (low, _), (high, seconds) = (alone(trainer_step, who, length) for length in (8192, 16384))
-        print(
-            f"| {who} | {low / GIB:.2f} | {high / GIB:.2f} | {(high - low) / 2**23:.1f} | {seconds:.1f} |", flush=True
-        )
+def peers(args: argparse.Namespace) -> None:
+    print("| who | tokens | peak GiB | seconds | KiB per extra token |\n|---|---:|---:|---:|---:|")
+    for who in args.who:
+        before = None
+        for length in args.lengths:
+            peak, seconds = alone(trainer_step, who, length, args.dtype)
+            slope = f"{(peak - before[1]) / (length - before[0]) / 1024:.1f}" if before else ""
+            print(f"| {who} | {length:,} | {peak / GIB:.2f} | {seconds:.1f} | {slope} |", flush=True)
+            before = length, peak
 
 
 def planned_step(family: str, length: int) -> tuple[float, int]:
@@ -92,7 +91,7 @@ def planned_step(family: str, length: int) -> tuple[float, int]:
     return peak_bytes(lambda: train(8, length), torch.device("cpu")), predicted
 
 
-def planner() -> None:
+def planner(_: argparse.Namespace) -> None:
     print("| model | tokens | measured MiB | planned MiB | planned ÷ measured |\n|---|---:|---:|---:|---:|")
     for family in ("decoder", "hybrid"):
         for length in (16384, 32768, 65536):
@@ -114,16 +113,24 @@ def mamba_step(length: int) -> tuple[int, float]:
     return status_bytes("VmHWM"), time.perf_counter() - start
 
 
-def million() -> None:
+def million(_: argparse.Namespace) -> None:
     print("| tokens | the process's peak, GiB | seconds |\n|---:|---:|---:|")
     for length in (1 << 16, 1 << 20):
         peak, seconds = alone(mamba_step, length)
         print(f"| {length:,} | {peak / GIB:.2f} | {seconds:.0f} |", flush=True)
 
 
+def main() -> None:
+    parts = {"peers": peers, "planner": planner, "million": million}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--who", nargs="+", default=["ours", "TRL", "stock"], choices=["ours", "TRL", "stock"])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[8192, 16384])
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
+    args = parser.parse_args()
+    for part in args.parts:
+        parts[part](args)
+
+
 if __name__ == "__main__":
-    PARTS = {"peers": peers, "planner": planner, "million": million}
-    if set(sys.argv[1:]) - PARTS.keys():
-        sys.exit(__doc__)
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+    main()

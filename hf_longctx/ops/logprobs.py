@@ -15,6 +15,9 @@ IGNORE = -100  # the label of a token that is not predicted
 CPU_CHUNK_BYTES = 64 << 20
 CHUNK_BYTES = 512 << 20
 
+# Without instructions for it, a CPU multiplies bfloat16 matrices 3 to 30 times slower than float32 ones.
+_CPU_HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
 
 def token_logprobs(hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size: int) -> Tensor:
     """`hidden` is (..., width) and `targets` is (...). The result is like `targets`, with 0 for an ignored one."""
@@ -23,6 +26,8 @@ def token_logprobs(hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size:
     if isinstance(head, nn.Linear) and _is_bare(head):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+        if dtype == torch.bfloat16 and hidden.is_cpu and not _CPU_HAS_BFLOAT16:
+            dtype = torch.float32
         return _linear_logprobs(flat.to(dtype), head.weight.to(dtype), wanted, rows)[0].view(targets.shape)
 
     def chunk(states: Tensor, labels: Tensor) -> Tensor:
