@@ -212,7 +212,12 @@ def store(_: Any, array: Any, index: Any, count: Any, x: Any) -> Any:
         value, imaginary, *_ = *_split(context, builder, x, args[3]), _REAL(None)
         if kind.count != LANES:
             value = _shuffle(builder, value, imaginary, (i // 2 + i % 2 * LANES for i in range(kind.count)))
-        _call(builder, f"llvm.masked.store.v{kind.count}f32.p0", ir.VoidType(), value, address, _INT(4), mask)
+        # Before AVX-512, a masked store is slow even with every lane on.
+        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(value, address, align=4)
+            with part:
+                _call(builder, f"llvm.masked.store.v{kind.count}f32.p0", ir.VoidType(), value, address, _INT(4), mask)
 
     return types.void(array, index, count, x), lower
 
