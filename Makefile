@@ -13,7 +13,7 @@ test: .venv/.installed-dev
 # The oldest supported transformers lies in a folder of its own, ahead of the environment's.
 test-oldest: .venv/.installed-dev .venv/oldest/.installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.17.0'"
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 -q tests/models tests/checkpoints tests/training $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 -q tests/models tests/checkpoints tests/training tests/evaluation tests/hub $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

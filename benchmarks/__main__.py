@@ -58,7 +58,7 @@ def draw(results: dict[str, dict[int, dict[str, tuple[float, float]]]], path: Pa
                     ]
                     if not (row and name == "bandwidth floor"):
                         panel.loglog(*zip(*points), marker="o", label=name)
-                panel.set(ylabel=label, **{"xlabel": "tokens"} if row else {"title": case})
+                panel.set(ylabel=label, xticks=list(by_length), **{"xlabel": "tokens"} if row else {"title": case})
             axes[column].legend(fontsize="small")
 
 

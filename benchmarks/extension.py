@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import hf_longctx as lc
 from hf_longctx.data.read import read_text
-from hf_longctx.evaluation.perplexity import position_losses
+from hf_longctx.evaluation.losses import position_losses
 from hf_longctx.models.extension import METHODS
 
 

@@ -54,6 +54,8 @@ auto.register()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "evaluation":
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)

@@ -12,6 +12,10 @@ class InputError(ValueError):
     """A fault that the user can mend. The message is one line and names the cause."""
 
 
+class UnsupportedError(InputError):
+    """A checkpoint that may be sound, but has no form in this package."""
+
+
 @functools.cache
 def say_once(message: str) -> None:
     logger.warning(message)

@@ -1,23 +1,33 @@
 """LoRA adapters. peft records only the base model's name, so the context extension is stored beside its files."""
 
+import contextlib
 import json
-import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hf_longctx.checkpoints import files
-from hf_longctx.messages import InputError, say_once
+from hf_longctx.hub.folder import CARD, write_card
+from hf_longctx.messages import InputError, UnsupportedError, say_once
 from hf_longctx.models.config import FORMAT_VERSION, BackboneConfig
 from hf_longctx.models.extension import CHANGED_FIELDS
+from hf_longctx.models.publishing import facts_of
 
 _FILE = "longctx_adapter.json"
 
 
-def save_adapter_base(model: Any, folder: str | os.PathLike) -> None:
-    """Does nothing unless `model` is one of ours with an adapter."""
-    if hasattr(model, "peft_config") and isinstance(model.config, BackboneConfig):
-        fields = {name: getattr(model.config, name) for name in ("format_version", "extension", *CHANGED_FIELDS)}
-        Path(folder, _FILE).write_text(json.dumps(fields, indent=2), encoding="utf-8")
+@contextlib.contextmanager
+def saving_adapter(model: Any, folder: Path) -> Iterator[None]:
+    """Goes around peft's save, which would write its own card, with local paths, into any that is there."""
+    card = (folder / CARD).read_bytes() if (folder / CARD).is_file() else b""
+    try:
+        yield
+    finally:
+        if folder.is_dir():
+            (folder / CARD).write_bytes(card)
+    fields = {name: getattr(model.config, name) for name in ("format_version", "extension", "history", *CHANGED_FIELDS)}
+    (folder / _FILE).write_text(json.dumps(fields, indent=2), encoding="utf-8")
+    write_card(folder, facts_of(model))
 
 
 def base_of(source: str, hub: dict[str, Any]) -> str | None:
@@ -47,12 +57,24 @@ def restore_extension(config: BackboneConfig, source: str, hub: dict[str, Any]) 
     return config
 
 
-def merged(model: Any, source: str, hub: dict[str, Any]) -> Any:
+def attached(model: Any, source: str, hub: dict[str, Any]) -> Any:
     from peft import PeftModel, load_peft_weights
 
     modules = {name for name, _ in model.named_modules()}
     for key in load_peft_weights(source, device="cpu", **hub):  # peft would pass over these with a warning
         if ".lora_" in key and key.removeprefix("base_model.model.").partition(".lora_")[0] not in modules:
-            raise InputError(f"The adapter {source} was made for another model: it has {key}. Merge it there first.")
+            raise UnsupportedError(
+                f"The adapter {source} was made for another model: it has {key}. Merge it there first."
+            )
+    return PeftModel.from_pretrained(model, source, **hub)
+
+
+def merged(model: Any, source: str, hub: dict[str, Any]) -> Any:
+    kind = json.loads(Path(str(files.find(source, "adapter_config.json", hub))).read_bytes()).get("peft_type")
+    if kind != "LORA":
+        raise UnsupportedError(
+            f"The adapter {source} is of the kind {kind}, and only LoRA is merged. Load it with peft."
+        )
+    adapted = attached(model, source, hub)
     restore_extension(model.config, source, hub)
-    return PeftModel.from_pretrained(model, source, **hub).merge_and_unload().requires_grad_()
+    return adapted.merge_and_unload().requires_grad_()

@@ -16,7 +16,8 @@ from hf_longctx.messages import InputError
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
 
-_BOOKKEEPING = {"extension", "source_family", "format_version", *(f.name for f in dataclasses.fields(PreTrainedConfig))}
+_BOOKKEEPING = {"extension", "source_family", "history", "format_version"}
+_BOOKKEEPING |= {field.name for field in dataclasses.fields(PreTrainedConfig)}
 _ATTENTION = (
     "num_attention",
     "num_key",

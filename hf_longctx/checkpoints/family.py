@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from hf_longctx.messages import InputError, say_once
+from hf_longctx.messages import UnsupportedError, say_once
 from hf_longctx.models.config import BackboneConfig
 
 Fields = dict[str, Any]
@@ -63,4 +63,4 @@ class Family:
 
 def require(condition: object, feature: str) -> None:
     if not condition:
-        raise InputError(f"This checkpoint uses {feature}, which hf_longctx does not support.")
+        raise UnsupportedError(f"This checkpoint uses {feature}, which hf_longctx does not support.")

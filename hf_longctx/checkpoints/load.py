@@ -11,8 +11,9 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 from hf_longctx.checkpoints import adapter, files
 from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.checkpoints.family import Family, require
+from hf_longctx.checkpoints.origin import history_of
 from hf_longctx.checkpoints.original import ORIGINAL, is_original
-from hf_longctx.messages import InputError
+from hf_longctx.messages import InputError, UnsupportedError
 from hf_longctx.models.auto import CONFIGS
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
@@ -51,6 +52,7 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
 
     for field in kwargs.keys() & config.to_dict().keys() - {"dtype"}:  # from_pretrained takes config fields too
         setattr(config, field, kwargs.pop(field))
+    config.history = config.history or history_of(name, hub)
     config.standardize_rope_params()
     config.check()
     if family is not None:
@@ -91,7 +93,7 @@ def _devices(weights: dict[str, Tensor]) -> set[torch.device]:
 def _check_supported(model_type: str | None) -> None:
     if model_type not in FAMILIES and model_type not in CONFIGS:
         supported = ", ".join([*FAMILIES, ORIGINAL.name])
-        raise InputError(f"The architecture {model_type!r} is not supported. Supported: {supported}.")
+        raise UnsupportedError(f"The architecture {model_type!r} is not supported. Supported: {supported}.")
 
 
 def _convert_config(theirs: PreTrainedConfig) -> tuple[Family | None, BackboneConfig]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_longctx.hub.tokenizer import save_tokenizer
 from hf_longctx.messages import InputError
 
 
@@ -19,11 +20,9 @@ def check_unused(folder: Path) -> None:
 
 
 def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, length: int = 0) -> None:
-    """The tokenizer is told of the new `length`, or `truncation=True` would go on cutting at the old one."""
+    if tokenizer is not None:  # first, so that the card knows of it
+        save_tokenizer(tokenizer, folder, length)
     model.save_pretrained(folder)
-    if tokenizer is not None:
-        tokenizer.model_max_length = max(tokenizer.model_max_length, length)
-        tokenizer.save_pretrained(folder)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -7,10 +7,12 @@ from typing import Any
 from hf_longctx.checkpoints.export import stock_config, to_stock
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.checkpoints.output import check_unused, save
-from hf_longctx.checkpoints.tokenizer import load_tokenizer
+from hf_longctx.hub.folder import copy_measurements, write_card
+from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.extension import extend_context
+from hf_longctx.models.publishing import facts_of
 
 
 def rewrite(
@@ -47,6 +49,8 @@ def rewrite(
     length = model.config.context_length if "attention" in model.config.mixers else None
     result = to_stock(model, copy=False) if stock else model
     save(result, vocabulary, output, length or 0)
+    facts = facts_of(model) | {"model_type": result.config.model_type, "stock": stock}
+    write_card(output, facts | ({} if extension or dtype != "auto" else copy_measurements(Path(source), output)))
     return {
         "output_dir": str(output),
         "model_type": result.config.model_type,

@@ -5,12 +5,20 @@ import sys
 
 import typer
 
-from hf_longctx.cli import convert, data, doctor, evaluate, extend, generate, plan, train
+from hf_longctx.cli import convert, data, doctor, evaluate, extend, generate, plan, push, train
 from hf_longctx.messages import InputError, logger
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=train.CONTEXT, epilog=train.EPILOG)(train.train)
-for _command in (extend.extend, convert.convert, convert.export, plan.plan, generate.generate, doctor.doctor):
+for _command in (
+    extend.extend,
+    convert.convert,
+    convert.export,
+    plan.plan,
+    generate.generate,
+    push.push,
+    doctor.doctor,
+):
     app.command()(_command)
 app.add_typer(data.app, name="data")
 app.add_typer(evaluate.app, name="eval")

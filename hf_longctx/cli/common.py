@@ -25,6 +25,7 @@ MethodOption = Annotated[str, typer.Option(help=f"How to extend: {', '.join(METH
 ParamOption = Annotated[
     list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Of the method, such as rope_theta=500000.")
 ]
+ColumnOption = Annotated[list[str] | None, typer.Option(metavar="OURS=YOURS", help="A field's name, as in text=body.")]
 Report = dict[str, Any]
 
 
@@ -53,7 +54,7 @@ def pick_device(name: str | None) -> torch.device:
         raise InputError(f"Cannot use the device {name}: {str(error).splitlines()[0]}") from None
 
 
-def report(work: Callable[[], Report], show: Callable[[Report], None], as_json: bool) -> Report:
+def report(work: Callable[[], Report], show: Callable[[Report], object], as_json: bool) -> Report:
     with contextlib.redirect_stdout(sys.stderr):  # Trainer logs to stdout
         result = work()
     if not result:  # another rank reports

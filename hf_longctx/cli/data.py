@@ -6,21 +6,20 @@ from typing import Annotated, Literal
 
 import typer
 
-from hf_longctx.checkpoints.tokenizer import load_tokenizer
-from hf_longctx.cli.common import JsonFlag, Report, assignments, print_table, report
+from hf_longctx.cli.common import ColumnOption, JsonFlag, Report, assignments, print_table, report
 from hf_longctx.data import synthesize as synthesis
 from hf_longctx.data.corpus import LEFT_OUT, load_corpus
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.rows import Overflow, Strategy
 from hf_longctx.data.sources import as_source
 from hf_longctx.data.summary import summarise
+from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError
 
 app = typer.Typer(no_args_is_help=True, help="Look at training data, or make long samples.")
 
 SourceArgument = Annotated[str, typer.Argument(help="A file, a folder or a Hub data set.", show_default=False)]
 Tokenizer = Annotated[str, typer.Option(help="A Hub id or a folder.", show_default=False)]
-Columns = Annotated[list[str] | None, typer.Option(metavar="OURS=YOURS", help="A field's name, such as text=body.")]
 Skip = Annotated[bool, typer.Option("--skip-bad-rows", help="Count and leave out faulty records.")]
 
 
@@ -33,7 +32,7 @@ def inspect(
     packing: Strategy = "best_fit",
     cut_answers: Annotated[bool, typer.Option("--cut-answers", help="Cut a long chat anywhere.")] = False,
     objective: Annotated[Literal["sft", "pretrain"], typer.Option(help="Of a pair, the chosen side is shown.")] = "sft",
-    column: Columns = None,
+    column: ColumnOption = None,
     skip: Skip = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -60,7 +59,7 @@ def synthesize(
     document_ids: Annotated[Path | None, typer.Option(help="An id per line: a document's lines stay together.")] = None,
     count: Annotated[int | None, typer.Option(min=1, help="Samples. Default: as many as use the data once.")] = None,
     seed: int = 0,
-    column: Columns = None,
+    column: ColumnOption = None,
     skip: Skip = False,
     as_json: JsonFlag = False,
 ) -> None:

@@ -1,18 +1,122 @@
 """`hf-longctx eval`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from hf_longctx import evaluation
+from hf_longctx.checkpoints.any_model import revision_of
 from hf_longctx.checkpoints.load import read_config
-from hf_longctx.cli.common import ModelArgument
+from hf_longctx.cli import common, eval_run
+from hf_longctx.cli.common import JsonFlag, ModelArgument, Report
+from hf_longctx.cli.eval_run import EvalRun, measuring, show
+from hf_longctx.data.corpus import load_corpus, texts_of
+from hf_longctx.data.sources import as_source
+from hf_longctx.evaluation import baselines, needles, plots, reports
 from hf_longctx.evaluation.decay import rope_decay
-from hf_longctx.evaluation.plots import plot_decay
+from hf_longctx.evaluation.longbench import records
+from hf_longctx.evaluation.longbench.run import check_run
+from hf_longctx.evaluation.retrieval import THRESHOLD, check_grid, task_names
 from hf_longctx.messages import InputError
 from hf_longctx.models.extension import make_plan
 
 app = typer.Typer(no_args_is_help=True, help="See how far a model reads.")
+
+
+@app.command()
+@measuring
+def perplexity(
+    run: EvalRun,
+    data: Annotated[
+        list[str], typer.Option(help="A file, a folder or a Hub data set. May repeat.", show_default=False)
+    ],
+    length: Annotated[int | None, typer.Option(min=2, help="Tokens read of a document. Default: the model's.")] = None,
+    short_length: Annotated[int, typer.Option(min=0, help="Also read the text in pieces this long; 0 for not.")] = 1024,
+    limit: Annotated[int | None, typer.Option(min=1, help="Documents of each source. Default: all.")] = None,
+    column: common.ColumnOption = None,
+) -> Report:
+    """Perplexity by position on your documents."""
+    import datasets
+
+    sources = [as_source(path, common.assignments(column)).open() for path in data]
+    parts = [load_corpus(source, run.vocabulary, "sft", skip=False).documents for source in sources]
+    documents = datasets.concatenate_datasets([part.take(min(limit or len(part), len(part))) for part in parts])
+    return evaluation.measure_perplexity(run.load(), documents, length=length, short_length=short_length, data=data)
+
+
+@app.command()
+@measuring
+def retrieval(
+    run: EvalRun,
+    lengths: Annotated[str, typer.Option(help="Such as 4096,8k,16k. Default: halving from the model's.")] = "",
+    depths: Annotated[str, typer.Option(help="From 0, the beginning, to 1.")] = "0,0.25,0.5,0.75,1",
+    tasks: Annotated[str, typer.Option(help=f"Any of {', '.join(needles.TASKS)}; or ruler.")] = "passkey",
+    samples: Annotated[int, typer.Option(min=1, help="For each task, length and depth.")] = 4,
+    data: Annotated[list[str] | None, typer.Option(help="Your text, to hide the needles in. May repeat.")] = None,
+    threshold: Annotated[float, typer.Option(min=0, max=100, help="The score of an effective length.")] = THRESHOLD,
+    seed: int = 0,
+    column: common.ColumnOption = None,
+) -> Report:
+    """Passkey and RULER's generated tasks, over lengths and depths."""
+    grid: Any = {"lengths": eval_run.lengths(lengths), "depths": eval_run.depths(depths), "samples": samples}
+    check_grid(**grid)
+    names = task_names(eval_run.items(tasks))
+    texts = [text for path in data or [] for text in texts_of(as_source(path, common.assignments(column)).open())]
+    return evaluation.measure_retrieval(
+        run.load(), **grid, tasks=names, texts=texts, threshold=threshold, seed=seed, data=data
+    )
+
+
+@app.command()
+@measuring
+def longbench(
+    run: EvalRun,
+    data: Annotated[str, typer.Option(help="A folder, a task's file, data.zip or a Hub data set.")] = records.HUB_DATA,
+    tasks: Annotated[str, typer.Option(help="Names, or plamo for its ten. Default: all in the data.")] = "",
+    strategies: Annotated[str, typer.Option(help=f"Any of {', '.join(baselines.STRATEGIES)}.")] = "truncate",
+    window: Annotated[int | None, typer.Option(min=1, help="Tokens seen at a time. Default: the model's.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Records of each task. Default: all.")] = None,
+    exclude: Annotated[Path | None, typer.Option(help="A file with the _id of each record to leave out.")] = None,
+    prompts: Annotated[Path | None, typer.Option(help="LongBench's dataset2prompt.json, in place of ours.")] = None,
+) -> Report:
+    """LongBench, read whole or by the ways of a short model."""
+    given, ids = records.read_prompts(prompts) if prompts else None, records.read_ids(exclude) if exclude else ()
+    found = evaluation.load_longbench(data, eval_run.items(tasks), exclude=ids, limit=limit)
+    options: Any = {"strategies": check_run(found, eval_run.items(strategies)), "window": window, "prompts": given}
+    report = evaluation.measure_longbench(
+        run.load(), found, **options, predictions=run.folder / "predictions", data=data
+    )
+    return report | {"limit": limit, "excluded": sorted(ids)}
+
+
+@app.command()
+def score(
+    folder: Annotated[Path, typer.Argument(help="With a JSONL file for each task.", show_default=False)],
+    as_json: JsonFlag = False,
+) -> None:
+    """Score LongBench predictions from any tool."""
+    common.report(lambda: evaluation.score_predictions(folder), lambda result: show([result]), as_json)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Reports, or the folders of their runs.", show_default=False)],
+    plot: Annotated[Path | None, typer.Option(help="A new .png, .svg or .pdf file.")] = None,
+    card: Annotated[Path | None, typer.Option(help="The folder of one of the models: add this to its card.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show reports side by side, or put them in a model card."""
+    found = reports.read_reports(runs)
+    if plot and len(found) > 1:
+        raise InputError(f"One plot shows one kind of report, and these are {' and '.join(found)}.")
+    if plot:
+        _check_new(plot)
+    if card:
+        reports.add_matching(card, found, revision_of(str(card)))
+    for kind, group in found.items() if plot else ():
+        plots.PLOTS[kind](group, Path(str(plot)))
+    common.report(lambda: found, lambda _: list(map(show, found.values())), as_json)
 
 
 @app.command()
@@ -23,9 +127,13 @@ def decay(
     output: Annotated[Path, typer.Option(help="A new .png, .svg or .pdf file.")] = Path("decay.png"),
 ) -> None:
     """Plot how RoPE makes a score fall with distance, under each method. Needs only the model's config."""
-    if output.exists():
-        raise InputError(f"{output} exists already. Choose another file; nothing was changed.")
+    _check_new(output)
     config = read_config(model)[1]
     curves = rope_decay(config, max_length, method or ["abf", "linear", "yarn"])
-    plot_decay(curves, make_plan(config, max_length).length, output)
+    plots.plot_decay(curves, make_plan(config, max_length).length, output)
     print(f"Saved {output}")
+
+
+def _check_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} exists already. Choose another file; nothing was changed.")

@@ -7,11 +7,11 @@ import typer
 from transformers import TextStreamer, set_seed
 
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
-from hf_longctx.checkpoints.tokenizer import load_tokenizer
 from hf_longctx.cli import common
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.read import read_text
 from hf_longctx.evaluation.answer import check_fits, complete, question_prompt
+from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.models.extension import extend_context
 
 

@@ -116,6 +116,13 @@ def examples(source: Source, skip: bool = False) -> Iterator[tuple[str, str, Exa
             yield where, shape, "rejected" if example is None else "empty" if blank else example
 
 
+def texts_of(source: Source) -> list[str]:
+    texts = [example.text for _, _, example in examples(source) if isinstance(example, Text)]
+    if not texts:
+        raise InputError(f"{source} holds no plain text.")
+    return texts
+
+
 def _check_characters(example: Example | None) -> None:
     try:
         (example.text if isinstance(example, Text) else json.dumps(example, ensure_ascii=False, default=str)).encode()
@@ -146,7 +153,7 @@ def _rows(source: Source, encoder: Encoder, objective: Objective, skip: bool) ->
     if not seen[""]:
         causes = ", ".join(f"{count:,} {LEFT_OUT[cause]}" for cause, count in seen.items())
         raise InputError(
-            f"There is nothing to train on in {source}: " + (f"of its records, {causes}." if seen else "it is empty.")
+            f"There is nothing to use in {source}: " + (f"of its records, {causes}." if seen else "it is empty.")
         )
 
 

@@ -14,6 +14,7 @@ from hf_longctx.messages import InputError
 from hf_longctx.ops.logprobs import IGNORE
 
 _PLAIN = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
+_GAP = "\ufdd1"  # a noncharacter
 _PRIVATE = 0x10FF00  # the end of the last private-use plane
 
 
@@ -35,7 +36,15 @@ class Encoder:
 
     def plain(self, text: str) -> list[int]:
         """With no start or end token."""
-        return self.tokenizer(text, add_special_tokens=False, **_PLAIN)["input_ids"]
+        return self.plain_texts([text])[0]
+
+    def plain_texts(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, **_PLAIN)["input_ids"]
+
+    def begins(self, text: str) -> list[int]:
+        """Where each token of `plain(text)` begins."""
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, **_PLAIN)
+        return [begin for begin, _ in found["offset_mapping"]]
 
     def texts(self, texts: list[str]) -> list[list[int]]:
         """Documents, each closed by the end token."""
@@ -48,6 +57,14 @@ class Encoder:
             return self._tokenize(self.template.prompt(Chat(self._hide([{"role": "user", "content": text}]))))[0]
         ids = self.tokenizer(text, **_PLAIN)["input_ids"]
         return ids[:-1] if ids[-1:] == self.end else ids
+
+    def frame(self, before: str, after: str, chat: bool) -> tuple[list[int], list[int]]:
+        """The tokens of a prompt on either side of a text that is tokenised apart."""
+        if not chat:
+            return self.prompt(before, chat), self.plain(after)
+        turn = {"role": "user", "content": before + _GAP + after}
+        head, _, tail = self.template.prompt(Chat(self._hide([turn]))).partition(_GAP)
+        return self._tokenize(head)[0], self._tokenize(tail)[0]
 
     def encode(self, example: Text | Tokens | Completion | Chat) -> Tokens:
         if isinstance(example, Tokens):

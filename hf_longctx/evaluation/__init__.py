@@ -1,1 +1,29 @@
-"""How far a model really reads."""
+"""How far a model really reads. docs/evaluation.md describes the measures."""
+
+from hf_longctx.evaluation.baselines import Answer, Question, compress, map_reduce, read_whole, summarize, truncate
+from hf_longctx.evaluation.callback import EvaluationCallback
+from hf_longctx.evaluation.longbench.records import load_longbench
+from hf_longctx.evaluation.longbench.run import measure_longbench, score_predictions
+from hf_longctx.evaluation.longrope import search_longrope
+from hf_longctx.evaluation.perplexity import measure_perplexity
+from hf_longctx.evaluation.reader import Reader, UnreadError
+from hf_longctx.evaluation.retrieval import measure_retrieval
+
+__all__ = [
+    "Answer",
+    "EvaluationCallback",
+    "Question",
+    "Reader",
+    "UnreadError",
+    "compress",
+    "load_longbench",
+    "map_reduce",
+    "measure_longbench",
+    "measure_perplexity",
+    "measure_retrieval",
+    "read_whole",
+    "score_predictions",
+    "search_longrope",
+    "summarize",
+    "truncate",
+]

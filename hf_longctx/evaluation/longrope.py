@@ -12,7 +12,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_longctx.checkpoints.output import write_json
-from hf_longctx.evaluation.perplexity import position_losses
+from hf_longctx.evaluation.losses import position_losses
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.extension import CHANGED_FIELDS, Plan, extend_context, make_plan, ramp_factors

@@ -1,60 +1,80 @@
-"""Perplexity by position, weighted by tokens, without full logits."""
+"""Perplexity by position, weighted by tokens, beside that of the same tokens read in short pieces."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from hf_longctx.models.causal_lm import CausalLM
-from hf_longctx.ops.logprobs import IGNORE, token_logprobs
+from hf_longctx.evaluation.losses import Document, PositionLosses
+from hf_longctx.evaluation.reader import UNREAD, Reader, Report, UnreadError
+from hf_longctx.messages import InputError
+from hf_longctx.ops.logprobs import IGNORE
+
+DEFAULT_LENGTH = 16384  # for a model that states no context length
 
 
-@dataclass(frozen=True)
-class PositionLosses:
-    """Indexed by the position of the predicted token, so position 0 is empty."""
+def measure_perplexity(
+    reader: Reader,
+    documents: Sequence[Document],
+    *,
+    length: int | None = None,
+    short_length: int = 1024,
+    data: Any = None,
+) -> Report:
+    """On the first `length` tokens of each document; by default, as many as the model states.
 
-    total: Tensor  # the summed loss
-    count: Tensor
-
-    def __len__(self) -> int:
-        return len(self.count)
-
-    def tokens(self, begin: int = 0, end: int | None = None) -> int:
-        return int(self.count[begin:end].sum())
-
-    def perplexity(self, begin: int = 0, end: int | None = None) -> float:
-        return float((self.total[begin:end].sum() / self.count[begin:end].sum()).exp())
-
-    def ranges(self, most: int = 8) -> list[tuple[int, int]]:
-        """At most `most` ranges of positions, each a power of two wide."""
-        width = max(2, 1 << (-(-len(self) // most) - 1).bit_length())
-        return [(begin, min(begin + width, len(self))) for begin in range(0, len(self), width)]
-
-
-@torch.no_grad()
-def position_losses(
-    model: CausalLM, documents: Sequence[Mapping[str, Any]], progress: str | None = None
-) -> PositionLosses:
-    """Read each document, `{"input_ids", "labels"?}`, in one pass. `progress` labels a bar that moves by layers."""
-    longest = max(len(document["input_ids"]) for document in documents)
-    losses = PositionLosses(torch.zeros(longest, dtype=torch.float64), torch.zeros(longest, dtype=torch.long))
-    layers, was_training = model.model.layers, model.training
-    with tqdm(total=len(documents) * len(layers), desc=progress, unit="layer", disable=progress is None) as bar:
-        hooks = [layer.register_forward_hook(lambda *_: bar.update() and None) for layer in layers]
+    The same tokens are predicted again in pieces of `short_length`, or not if that is 0. That shows what an extension
+    cost on short text, and whether the long context helps at all. `data` names the documents in the report.
+    """
+    length = length or reader.context_length or DEFAULT_LENGTH
+    if length < 2 or short_length < 0 or short_length in (1, 2):
+        raise InputError("length must be at least 2, and short_length 0 or at least 3.")
+    whole, short, unread, read, cut = PositionLosses(), PositionLosses(), Counter[str](), 0, 0
+    for given in tqdm(documents, f"Perplexity, {reader.name}", unit="document"):
+        ids = [int(token) for token in given["input_ids"][:length]]
+        document = {"input_ids": ids, "labels": [int(label) for label in given.get("labels", ids)[:length]]}
+        if len(ids) < 2:  # nothing in it is predicted
+            continue
         try:
-            model.eval()
-            for document in documents:
-                ids = torch.tensor([document["input_ids"]], device=model.device)
-                targets = torch.tensor(document.get("labels", document["input_ids"])[1:])
-                hidden = model.model(ids, use_cache=False).last_hidden_state
-                logprobs = token_logprobs(hidden[0, :-1], model.lm_head, targets, model.config.vocab_size)
-                losses.total[1 : ids.shape[1]] -= logprobs.cpu()
-                losses.count[1 : ids.shape[1]] += targets != IGNORE
-        finally:
-            model.train(was_training)
-            for hook in hooks:
-                hook.remove()
-    return losses
+            losses = reader.losses(document)
+            pieces = _pieces(document, short_length, reader.encoder.tokenizer.bos_token_id) if short_length else ()
+            alone = [(piece, losses if piece is document else reader.losses(piece)) for piece in pieces]
+        except UnreadError as error:
+            unread[error.reason] += 1
+            continue
+        whole.add(document, losses)
+        for piece, found in alone:
+            short.add(piece, found)
+        read, cut = read + 1, cut + len(given["input_ids"]) - len(ids)
+    if not whole.tokens():
+        causes = ", ".join(f"{count:,} are {UNREAD[reason]}" for reason, count in unread.items())
+        raise InputError(f"No document was measured at {length:,} tokens: {causes or 'there is no token to predict'}.")
+    return reader.describe("perplexity", data) | {
+        "length": length,
+        "documents": read,
+        "unread": dict(unread),
+        "tokens": whole.tokens(),
+        "cut_tokens": cut,
+        "perplexity": whole.perplexity(),
+        "short_length": short_length,
+        "short_perplexity": short.perplexity() if short_length else None,
+        "positions": whole.ranges(8),
+        "curve": whole.ranges(32),
+    }
+
+
+def _pieces(document: Document, size: int, start: int | None) -> Iterator[Document]:
+    """They overlap by a token, so that each label is predicted once. Each has the start token, if the document has."""
+    ids, labels = document["input_ids"], document["labels"]
+    if len(ids) <= size:
+        yield document
+        return
+    lead = ids[:1] if ids[0] == start else []
+    step = size - 1 - len(lead)
+    for begin in range(0, len(ids) - 1, step):
+        head = lead if begin else []
+        yield {
+            "input_ids": head + ids[begin : begin + step + 1],
+            "labels": [IGNORE] * (len(head) + 1) + labels[begin + 1 : begin + step + 1],
+        }

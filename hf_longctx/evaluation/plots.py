@@ -1,13 +1,15 @@
 """Figures as image files. matplotlib is an extra."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_longctx.evaluation.reader import Report
 from hf_longctx.messages import InputError, unknown
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -25,7 +27,12 @@ def figure(path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float
         raise InputError('Plots need matplotlib. Install the plot extra: pip install ".[plot]"') from error
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         drawn = Figure(size, layout="constrained")
-        yield list(drawn.subplots(rows, columns, squeeze=False).flat)
+        panels = list(drawn.subplots(rows, columns, squeeze=False).flat)
+        yield panels
+        for axis in (axis for axes in panels for axis in (axes.xaxis, axes.yaxis) if axis.get_scale() == "log"):
+            low, high = axis.get_view_interval()  # matplotlib's own labels for these are formulas
+            axis.set_major_formatter("{x:,.10g}")
+            axis.set_minor_formatter("{x:,.10g}" if high < 10 * low and axis.axis_name == "y" else "")
         path.parent.mkdir(parents=True, exist_ok=True)
         drawn.savefig(path, dpi=110)
 
@@ -41,3 +48,57 @@ def plot_decay(curves: Mapping[str, Tensor], trained_length: int, path: Path) ->
         axes.axvline(trained_length, color="grey", linestyle=":", label="trained length")
         axes.set(xlabel="distance in tokens", ylabel="all-ones query · all-ones key")
         axes.legend(ncols=2)
+
+
+def plot_perplexity(reports: Sequence[Report], path: Path) -> None:
+    with figure(path) as (axes,):
+        lines = []
+        for report in reports:
+            middles = [(row["begin"] + row["end"]) / 2 for row in report["curve"]]
+            lines += axes.semilogy(middles, [row["perplexity"] for row in report["curve"]], marker=".")
+            if (stated := report["context_length"]) and stated < report["curve"][-1]["end"]:
+                axes.axvline(stated, color=lines[-1].get_color(), linestyle=":")
+        axes.set(xlabel="position in tokens (dotted: a model's stated length)", ylabel="perplexity", xlim=0)
+        axes.legend(lines, [report["name"] for report in reports])
+
+
+def plot_retrieval(reports: Sequence[Report], path: Path) -> None:
+    """A heat map for each report. Its last row is over all depths, and so also holds the tasks that have none."""
+    columns = max(len(report["lengths"]) for report in reports)
+    with figure(path, 1, len(reports), (max(0.8 * columns + 1, 4) * len(reports) + 1, 4)) as panels:
+        for axes, report in zip(panels, reports):
+            lengths = [row["length"] for row in report["lengths"]]
+            depths = [*dict.fromkeys(row["depth"] for row in report["grid"]), None]
+            cells = {(row["length"], row.get("depth")): row for row in report["grid"] + report["lengths"]}
+            rows = [[cells[length, depth] for length in lengths] for depth in depths]
+            scores = [[math.nan if cell["score"] is None else cell["score"] for cell in row] for row in rows]
+            image = axes.imshow(scores, cmap="viridis", vmin=0, vmax=100, aspect="auto")
+            for y, row in enumerate(rows):
+                for x, cell in enumerate(row):
+                    label = "not\nread" if cell["score"] is None else f"{cell['score']:.0f}\nn={cell['samples']}"
+                    axes.text(
+                        x, y, label, ha="center", va="center", size=8, color="white" if scores[y][x] < 55 else "black"
+                    )
+            axes.axhline(len(depths) - 1.5, color="white", linewidth=4)
+            axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
+            axes.set_yticks(range(len(depths)), ["all" if depth is None else f"{depth:.0%}" for depth in depths])
+            axes.set(title=report["name"], xlabel="length in tokens", ylabel="depth of the needle")
+        axes.figure.colorbar(image, ax=panels, label="score")
+
+
+def plot_longbench(reports: Sequence[Report], path: Path) -> None:
+    runs = [(f"{report['name']}, {way}", rows) for report in reports for way, rows in report["strategies"].items()]
+    tasks = list(dict.fromkeys(task for _, rows in runs for task in rows))
+    with figure(path, size=(8, 1.5 + 0.2 * len(runs) + 0.18 * len(tasks) * (len(runs) + 1))) as (axes,):
+        bars = []
+        for number, (_, rows) in enumerate(runs):
+            scores = [rows.get(task, {}).get("score") for task in tasks]
+            places = [index + (number - (len(runs) - 1) / 2) / (len(runs) + 1) for index in range(len(tasks))]
+            bars.append(axes.barh(places, [score or 0 for score in scores], 1 / (len(runs) + 1)))
+            axes.bar_label(bars[-1], ["no score" if s is None else f"{s:.1f}" for s in scores], size=8, padding=2)
+        axes.set_yticks(range(len(tasks)), tasks)
+        axes.set(xlabel="score", xlim=(0, 100), ylim=(len(tasks) - 0.5, -0.5))
+        axes.figure.legend(bars, [name for name, _ in runs], loc="outside lower center", ncols=2, fontsize="small")
+
+
+PLOTS = {"perplexity": plot_perplexity, "retrieval": plot_retrieval, "longbench": plot_longbench}

@@ -67,6 +67,7 @@ class BackboneConfig(PreTrainedConfig):
 
     extension: dict | None = None  # written by extend_context
     source_family: str | None = None  # written by from_checkpoint
+    history: dict | None = None  # for the card: the base model, its licence, and the training runs
 
     if TYPE_CHECKING:
         mixers: list[str]

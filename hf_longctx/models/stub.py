@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from hf_longctx.hub.card import INSTALL
+
 _MODULE = "modeling_hf_longctx"
 _SUFFIXES = {
     "AutoConfig": "Config",
@@ -17,9 +19,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "hf_longctx":
         raise
-    raise ImportError(
-        "This model needs the hf_longctx package. Run `pip install .` in a clone of its repository."
-    ) from error
+    raise ImportError("This model needs the hf_longctx package. {install}") from error
 '''
 
 
@@ -27,5 +27,6 @@ def write_stub(folder: str | os.PathLike, config_class: str) -> dict[str, str]:
     """Write the stub, and return the `auto_map` that points into it."""
     classes = {auto: config_class.removesuffix("Config") + suffix for auto, suffix in _SUFFIXES.items()}
     Path(folder).mkdir(parents=True, exist_ok=True)
-    Path(folder, f"{_MODULE}.py").write_text(_SOURCE.format(names=", ".join(classes.values())), encoding="utf-8")
+    source = _SOURCE.format(names=", ".join(classes.values()), install=INSTALL)
+    Path(folder, f"{_MODULE}.py").write_text(source, encoding="utf-8")
     return {auto: f"{_MODULE}.{name}" for auto, name in classes.items()}

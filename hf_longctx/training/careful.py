@@ -4,17 +4,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from transformers import Trainer
 
-from hf_longctx.checkpoints.adapter import save_adapter_base
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
+from hf_longctx.training.published import PublishingTrainer
 from hf_longctx.training.resume import last_whole_checkpoint
 
 _UNDECAYED = ("A_log", "D")  # decay would pull the state's time scales and the skip connection towards nothing
 
 
-class CarefulTrainer(Trainer):
+class CarefulTrainer(PublishingTrainer):
     """What holds under any loss: the weight-decay groups, and checkpoints that can be trusted."""
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
@@ -40,11 +39,6 @@ class CarefulTrainer(Trainer):
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._check_weights()
         super()._save_checkpoint(*args, **kwargs)
-
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        super()._save(output_dir, *args, **kwargs)
-        if self.args.should_save:
-            save_adapter_base(self.model, output_dir or self.args.output_dir)
 
     def _check_weights(self) -> None:
         """A finite loss can still have a gradient that is not."""

@@ -9,21 +9,26 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.checkpoints.output import save, write_json
-from hf_longctx.checkpoints.tokenizer import load_tokenizer
 from hf_longctx.data.collate import PackingCollator
-from hf_longctx.evaluation.perplexity import PositionLosses, position_losses
+from hf_longctx.data.sources import as_source
+from hf_longctx.evaluation import Reader, measure_perplexity
+from hf_longctx.evaluation.reports import add_to_card
+from hf_longctx.hub.names import public_name
+from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.extension import extend_context
 from hf_longctx.training.arguments import LongCtxTrainingArguments
 from hf_longctx.training.lora import add_lora, lora_config
 from hf_longctx.training.prepare import Outline, new_config, outline, prepare_data, warn_if_too_large, weight_dtype
+from hf_longctx.training.published import repository_for
 from hf_longctx.training.recipe import Recipe, Stage
 from hf_longctx.training.resume import check_folder, claim_folder
 from hf_longctx.training.trainer import LongCtxTrainer
 
 Report = dict[str, Any]
 _REPORT = "report.json"  # written last, so it marks a stage as finished
+_ON_THE_CARD = ("pose", "across_documents", "dpo_params", "lora_targets", "lora_also_train")
 
 
 def run_recipe(stages: list[Stage]) -> Report:
@@ -51,6 +56,7 @@ def run_recipe(stages: list[Stage]) -> Report:
             if not (folder / _REPORT).is_file()
         }
     shared.distributed_state.wait_for_everyone()  # every rank has seen the folder unused
+    repository = repository_for(shared) if shared.push_to_hub and shared.process_index == 0 else None
     if shared.should_save:
         claim_folder(output, stages)
 
@@ -69,11 +75,13 @@ def run_recipe(stages: list[Stage]) -> Report:
         if args.should_save:
             write_json(folder / _REPORT, reports[-1])
         args.distributed_state.wait_for_everyone()
+    if repository:
+        logger.info(f"Pushed: {repository.upload(output).commit_url}")
     return reports[-1] if shared.process_index == 0 else {}
 
 
 def _arguments(stage: Stage, folder: Path) -> Any:
-    arguments: dict[str, Any] = stage.arguments | {"output_dir": str(folder)}
+    arguments: dict[str, Any] = stage.arguments | {"output_dir": str(folder), "push_to_hub": False}  # only the result
     if stage.recipe.objective != "dpo":
         return LongCtxTrainingArguments(**arguments)
     from hf_longctx.training.dpo import dpo_arguments
@@ -92,23 +100,28 @@ def _run_stage(
 ) -> Report:
     set_seed(args.seed)
     model = _load_model(recipe, stage, source, args.device)
-    losses: dict[str, PositionLosses] = {}
+    measured: dict[str, Report] = {}
+    names = _names(recipe.eval_data) or ["held-out parts of the training data"]
 
     def measure(moment: str) -> None:
         if held_out and recipe.objective != "dpo":
-            losses[moment] = position_losses(model, held_out, progress=f"Perplexity, {moment}")
-            logger.info(f"Held-out perplexity, {moment}: {losses[moment].perplexity():,.2f}")
+            reader, longest = Reader(model, tokenizer, name=moment), max(len(row["input_ids"]) for row in held_out)
+            measured[moment] = measure_perplexity(reader, held_out, length=longest, short_length=0, data=names)
+            logger.info(f"Held-out perplexity, {moment}: {measured[moment]['perplexity']:,.2f}")
 
     measure("before")
     if stage.extension:
         extend_context(model, **stage.extension)
         measure("extended")
     trainer = _trainer(recipe, args, stage, model, tokenizer, rows, held_out)
+    trainer.data_names = tuple(_names(recipe.data))
+    trainer.recipe_settings = {"objective": recipe.objective, "row_length": stage.row_length}
+    trainer.recipe_settings |= {name: value for name in _ON_THE_CARD if (value := getattr(recipe, name))}
     metrics = trainer.train(resume_from_checkpoint=recipe.resume).metrics
     if held_out and recipe.objective == "dpo":
         metrics |= trainer.evaluate()
 
-    trained = trainer.model
+    trained, history = trainer.model, model.config.history
     if trainer.is_fsdp_enabled:  # one rank gathers the weights into a plain model, and finishes the stage alone
         weights = trainer.accelerator.get_state_dict(trained)
         if not args.should_save:
@@ -118,10 +131,12 @@ def _run_stage(
         trained.load_state_dict(weights)
     if recipe.lora_rank:
         model = trained.merge_and_unload()
-    model.config.use_cache = True  # Trainer turned it off
+    model.config.update({"use_cache": True, "history": history})  # Trainer turned the cache off
     if args.should_save:  # before the last measurement, so that stopping it loses nothing
         save(model, tokenizer, Path(args.output_dir), stage.length)
     measure("after")
+    if args.should_save and measured:
+        add_to_card(Path(args.output_dir), list(measured.values()), measured["after"])
     return {
         "output_dir": args.output_dir,
         "objective": recipe.objective,
@@ -129,7 +144,7 @@ def _run_stage(
         "row_length": stage.row_length,
         "training": metrics,
         "log": trainer.state.log_history,
-        "perplexity": _by_position(losses),
+        "perplexity": _by_position(measured),
     }
 
 
@@ -174,10 +189,13 @@ def _with_lora(recipe: Recipe, model: CausalLM) -> Any:
     return add_lora(model, recipe.lora_rank, **options) if recipe.lora_rank else model
 
 
-def _by_position(losses: dict[str, PositionLosses]) -> list[dict[str, float]]:
+def _names(sources: list[str] | None) -> list[str]:
+    return [public_name(str(as_source(source))) for source in sources or []]
+
+
+def _by_position(measured: dict[str, Report]) -> list[dict[str, float]]:
     return [
-        {"begin": begin, "end": end, "tokens": tokens}
-        | {moment: measured.perplexity(begin, end) for moment, measured in losses.items()}
-        for begin, end in (losses["before"].ranges() if losses else [])
-        if (tokens := losses["before"].tokens(begin, end))
+        {name: rows[0][name] for name in ("begin", "end", "tokens")}
+        | {moment: row["perplexity"] for moment, row in zip(measured, rows)}
+        for rows in zip(*(report["positions"] for report in measured.values()))
     ]

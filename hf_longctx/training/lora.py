@@ -1,15 +1,18 @@
 """LoRA through peft."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from hf_longctx.checkpoints.adapter import save_adapter_base
+from hf_longctx.checkpoints.adapter import saving_adapter
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import unknown
 from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.models.publishing import Pushing
 
 
 def add_lora(
@@ -59,10 +62,13 @@ def lora_config(
 def _adapted_class() -> type:
     from peft import PeftModelForCausalLM
 
-    class Adapted(PeftModelForCausalLM):
+    class Adapted(Pushing, PeftModelForCausalLM):
         def save_pretrained(self, save_directory: str, *args: Any, **kwargs: Any) -> None:
-            super().save_pretrained(save_directory, *args, **kwargs)
-            if kwargs.get("is_main_process", True):
-                save_adapter_base(self, save_directory)
+            writes = kwargs.get("is_main_process", True)
+            with saving_adapter(self, Path(save_directory)) if writes else contextlib.nullcontext():
+                super().save_pretrained(save_directory, *args, **kwargs)
+
+        def create_or_update_model_card(self, output_dir: str) -> None:
+            """Saving writes ours."""
 
     return Adapted

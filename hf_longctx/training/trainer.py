@@ -55,6 +55,14 @@ class LongCtxTrainer(CarefulTrainer):
         """Under FSDP, checkpoints stay sharded, and a call from outside saves the whole model."""
         if not self.is_fsdp_enabled or _internal_call:
             super().save_model(output_dir, _internal_call)
+            return
+        self._save_whole(output_dir)
+        if self.args.push_to_hub:
+            self.push_to_hub()
+
+    def _save_whole(self, output_dir: str | None = None) -> None:
+        if not self.is_fsdp_enabled:
+            super()._save_whole(output_dir)
         elif (weights := self.accelerator.get_state_dict(self.model)) and self.args.should_save:
             self._save(output_dir, state_dict=weights)
 

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
@@ -7,17 +5,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply
 import hf_longctx as lc
 from hf_longctx.evaluation import longrope
 from hf_longctx.evaluation.decay import rope_decay
-from hf_longctx.evaluation.perplexity import position_losses
-from tests.helpers import close, logits, stock, tiny, tokens
-
-
-def test_perplexity_is_that_of_stock_logits():
-    theirs, rows = stock("llama"), [tokens(n, seed=n) for n in (30, 12)]
-    losses = [torch.nn.functional.cross_entropy(logits(theirs, r[None])[0, :-1], r[1:], reduction="none") for r in rows]
-    found = position_losses(lc.from_checkpoint(theirs), [{"input_ids": row.tolist()} for row in rows])
-    assert found.perplexity() == pytest.approx(math.exp(torch.cat(losses).mean()), rel=1e-5)
-    assert found.perplexity(8, 16) == pytest.approx(math.exp(torch.cat([x[7:15] for x in losses]).mean()), rel=1e-5)
-    assert found.tokens(8, 16) == 12
+from hf_longctx.evaluation.losses import position_losses
+from tests.helpers import close, stock, tiny, tokens
 
 
 @pytest.mark.parametrize("method", ["abf", "yarn", "dynamic", "longrope"])

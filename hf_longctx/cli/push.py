@@ -1,0 +1,32 @@
+"""`hf-longctx push`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hf_longctx.checkpoints.push import push_folder
+from hf_longctx.cli.common import JsonFlag, Report, print_table, report
+
+
+def push(
+    folder: Annotated[Path, typer.Argument(help="Of a saved model or adapter.", show_default=False)],
+    repo_id: Annotated[str, typer.Argument(help="Such as my-name/my-model.", show_default=False)],
+    stock: Annotated[bool, typer.Option("--stock", help="Export it to plain transformers first.")] = False,
+    base: Annotated[str | None, typer.Option(help="The Hub id of an adapter's base, if it names a folder.")] = None,
+    private: Annotated[bool, typer.Option("--private", help="Create a private repository.")] = False,
+    revision: Annotated[str | None, typer.Option(help="A branch, which is created if need be.")] = None,
+    message: Annotated[str | None, typer.Option(help="Of the commit.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files, and upload nothing.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Upload a model to the Hub. The token is that of `hf auth login`, or HF_TOKEN."""
+    options: Any = {"stock": stock, "base": base, "private": private, "revision": revision, "message": message}
+    report(lambda: push_folder(folder, repo_id, dry_run=dry_run, **options), _show, as_json)
+
+
+def _show(result: Report) -> None:
+    print_table(result["repo_id"], ["file", "bytes"], [[name, f"{size:,}"] for name, size in result["files"].items()])
+    if result["left_out"]:
+        print(f"Left out: {', '.join(result['left_out'])}")
+    print("This was a dry run, and nothing was uploaded." if result["dry_run"] else f"Pushed: {result['commit']}")

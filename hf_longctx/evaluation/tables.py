@@ -1,0 +1,120 @@
+"""Reports as one table, side by side, and as a few named numbers. The terminal and the model card share both."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from hf_longctx.evaluation.reader import UNREAD, Report
+
+_NONE = "–"
+_REASONS = UNREAD | {"no_jieba": "Chinese, and jieba is not installed"}
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+
+def table(reports: Sequence[Report]) -> Table:
+    """The reports are of one kind."""
+    return {"perplexity": _perplexity, "retrieval": _retrieval, "longbench": _longbench}[reports[0]["kind"]](reports)
+
+
+def headline(report: Report) -> dict[str, float]:
+    if report["kind"] == "perplexity":
+        numbers = {"perplexity": report["perplexity"], "short_perplexity": report["short_perplexity"]}
+        numbers |= {f"perplexity_{row['begin']}_{row['end']}": row["perplexity"] for row in report["positions"]}
+    elif report["kind"] == "retrieval":
+        numbers = {"effective_length": report["effective_length"] or 0}
+        numbers |= {f"retrieval_{row['length']}": row["score"] for row in report["lengths"]}
+    else:
+        numbers = {
+            f"{task}_{way}": row["score"] for way, rows in report["strategies"].items() for task, row in rows.items()
+        }
+    return {name: value for name, value in numbers.items() if value is not None}
+
+
+def _perplexity(reports: Sequence[Report]) -> Table:
+    columns, notes = [], []
+    for report in reports:
+        spans = report["positions"]
+        column = {f"{row['begin']:,}–{row['end']:,}": f"{row['perplexity']:,.2f}" for row in spans}
+        column["all"] = f"{report['perplexity']:,.2f}"
+        if report["short_length"]:
+            column[f"in pieces of {report['short_length']:,}"] = f"{report['short_perplexity']:,.2f}"
+        columns.append(column)
+        cut = f" {report['cut_tokens']:,} tokens lay beyond {report['length']:,} and were not read." * bool(
+            report["cut_tokens"]
+        )
+        notes.append(f"Documents: {report['documents']:,}. Predicted tokens: {report['tokens']:,}.{cut}")
+        notes += _unread(report["name"], [report]) + _beyond(report, spans[-1]["end"])
+    return _joined("Perplexity by position", "positions", [report["name"] for report in reports], columns, notes)
+
+
+def _retrieval(reports: Sequence[Report]) -> Table:
+    def cell(row: dict[str, Any]) -> str:
+        if row["score"] is None:
+            return "not read"
+        return f"{row['score']:.0f} ({row['interval'][0]:.0f}–{row['interval'][1]:.0f}), n={row['samples']}"
+
+    def tokens(length: int | None) -> str:
+        return f"{length:,}" if length else "none"
+
+    columns, notes = [], []
+    for report in reports:
+        tasks = list(dict.fromkeys(row["task"] for row in report["tasks"]))
+        column = {f"{row['length']:,}": cell(row) for row in report["lengths"]}
+        column["effective length"] = tokens(report["effective_length"])
+        column["its interval"] = " to ".join(map(tokens, report["effective_length_interval"]))
+        columns.append(column | {f"{r['task']}, {r['length']:,}": cell(r) for r in report["tasks"] if len(tasks) > 1})
+        notes.append(
+            f"Tasks: {', '.join(tasks)}. Seed: {report['seed']}. Intervals are 95%. "
+            f"The effective length is the longest that scores {report['threshold']:g} or more."
+        )
+        read = [row["length"] for row in report["lengths"] if row["samples"]]
+        notes += _unread(report["name"], report["lengths"]) + _beyond(report, max(read, default=0))
+    return _joined("Retrieval score by length", "tokens", [report["name"] for report in reports], columns, notes)
+
+
+def _longbench(reports: Sequence[Report]) -> Table:
+    names, columns, notes = [], [], []
+    for report in reports:
+        for strategy, rows in report["strategies"].items():
+            names.append(strategy if len(reports) == 1 else f"{report['name']}, {strategy}")
+            scores = [row["score"] for row in rows.values()]
+            column = {
+                task: "not scored" if r["score"] is None else f"{r['score']:.2f}, n={r['records']}"
+                for task, r in rows.items()
+            }
+            columns.append(column | {"average": _NONE if None in scores else f"{statistics.fmean(scores):.2f}"})
+            records, tokens = (sum(row[name] for row in rows.values()) for name in ("cut_records", "cut_tokens"))
+            if records:
+                notes.append(
+                    f"{names[-1]}: {records:,} records lost {tokens:,} tokens, to fit in {report['window']:,}."
+                )
+            notes += _unread(names[-1], rows.values())
+    return _joined("LongBench", "task", names, columns, notes)
+
+
+def _joined(title: str, corner: str, names: list[str], columns: list[dict[str, str]], notes: list[str]) -> Table:
+    """Rows that begin with a number come first, in its order."""
+    labels = list(dict.fromkeys(label for column in columns for label in column))
+    number = {label: label.partition("–")[0].replace(",", "") for label in labels}
+    labels.sort(key=lambda label: (label == "average", int(number[label]) if number[label].isdigit() else float("inf")))
+    rows = [[label, *(column.get(label, _NONE) for column in columns)] for label in labels]
+    return Table(title, [corner, *names], rows, list(dict.fromkeys(notes)))
+
+
+def _unread(name: str, rows: Iterable[dict[str, Any]]) -> list[str]:
+    counts = sum((Counter(row["unread"]) for row in rows), Counter())
+    return [f"{name}: {count:,} inputs have no score, being {_REASONS.get(why, why)}." for why, count in counts.items()]
+
+
+def _beyond(report: Report, longest: int) -> list[str]:
+    stated = report["context_length"]
+    return (
+        [f"{report['name']} states {stated:,} tokens, and was read beyond that."] if stated and longest > stated else []
+    )

@@ -1,0 +1,108 @@
+"""Keeps a saved folder's card true. The facts lie beside it, so that it can be written again without the model."""
+
+import hashlib
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+from hf_longctx.hub.card import Facts, Place, render
+from hf_longctx.messages import InputError, say_once
+
+CARD, FACTS = "README.md", "provenance.json"
+FACTS_VERSION = 1
+_MARK = "<!-- Written by hf_longctx, and rewritten at every save until you edit it: {} -->"
+
+
+def write_card(folder: Path, facts: Facts) -> None:
+    """Of new weights, so what was measured on earlier ones is dropped. A card that the user edited is kept."""
+    (folder / FACTS).write_text(json.dumps({"format_version": FACTS_VERSION} | facts, indent=2) + "\n", "utf-8")
+    if (folder / CARD).is_file() and is_edited((folder / CARD).read_bytes()):
+        say_once(
+            f"{folder / CARD} was not written by hf_longctx or was edited, so it is kept. Delete it for a new one."
+        )
+    else:
+        (folder / CARD).write_bytes(card_for(folder, facts))
+
+
+def update_card(folder: Path, **parts: dict[str, Any]) -> None:
+    """Adds to the `evaluations` or the `metadata`, and takes note of files that came after the weights."""
+    if (facts := read_facts(folder)) is None:
+        raise InputError(f"{folder} has no {FACTS}, so it was not saved by hf_longctx and has no card to add to.")
+    write_card(folder, facts | {name: facts.get(name, {}) | values for name, values in parts.items()})
+
+
+def copy_measurements(source: Path, target: Path) -> Facts:
+    """For a copy with the same logits: copies the plots, and returns the evaluations and the metadata."""
+    facts = read_facts(source) or {}
+    for name in (Path(found["plot"]).name for found in facts.get("evaluations", {}).values() if found["plot"]):
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
+    return {name: facts[name] for name in ("evaluations", "metadata") if name in facts}
+
+
+def read_facts(folder: Path) -> Facts | None:
+    if not (folder / FACTS).is_file():
+        return None
+    facts = read_json(folder / FACTS)
+    if facts.get("format_version", 0) > FACTS_VERSION:
+        raise InputError(f"{folder / FACTS} has a newer format than this hf_longctx reads. Upgrade hf_longctx.")
+    return facts if {"format_version", "runs", "stock"} <= facts.keys() else None  # else another tool's
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON object: {error}") from None
+
+
+def adapter_config(folder: Path) -> dict[str, Any] | None:
+    is_adapter = (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
+    return read_json(folder / "adapter_config.json") if is_adapter else None
+
+
+def card_for(folder: Path, facts: Facts, repo_id: str | None = None, adapter: dict[str, Any] | None = None) -> bytes:
+    name = repo_id.rpartition("/")[2] if repo_id else folder.resolve().name
+    has_tokenizer = (folder / "tokenizer_config.json").is_file()
+    content = str(render(facts, Place(name, repo_id or ".", has_tokenizer, adapter or adapter_config(folder))))
+    return f"{content}\n{_MARK.format(_digest(content))}\n".encode()
+
+
+def card_metadata(content: bytes) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
+    try:
+        found = yaml.safe_load(block[2]) if (block := REGEX_YAML_BLOCK.search(_decoded(content))) else {}
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def is_edited(content: bytes) -> bool:
+    """Tools that load a card and save it again do not edit it. Nor is transformers' blank form a user's work."""
+    text = _decoded(content)
+    before, marked, after = text.rpartition(_MARK.partition("{}")[0])
+    if marked:
+        return marked + after.strip() != _MARK.format(_digest(before))
+    if notice := re.search(r"^This is the model card of .* automatically generated\.$", text, re.MULTILINE):
+        blank = ModelCard.from_template(ModelCardData(), model_description=notice[0]).text
+        return _body(text) != blank.split() or bool(card_metadata(content).keys() - {"library_name", "tags"})
+    return bool(text.strip())
+
+
+def _digest(text: str) -> str:
+    meaning = [yaml.safe_dump(card_metadata(text.encode())), _body(text)]
+    return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
+
+
+def _body(text: str) -> list[str]:
+    return REGEX_YAML_BLOCK.sub("", text, count=1).split()
+
+
+def _decoded(content: bytes) -> str:
+    return content.decode("utf-8-sig", "replace")
