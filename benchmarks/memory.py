@@ -102,11 +102,8 @@ def planner(_: argparse.Namespace) -> None:
 
 def mamba_step(length: int) -> tuple[int, float]:
     config = lc.LongCtxHybridConfig(mixers=["mamba1", "mamba2"], hidden_size=64, vocab_size=256)
-    model, ids, start = (
-        AutoModelForCausalLM.from_config(config).train(),
-        torch.randint(256, (1, length)),
-        time.perf_counter(),
-    )
+    model, ids = AutoModelForCausalLM.from_config(config).train(), torch.randint(256, (1, length))
+    start = time.perf_counter()
     model(ids, labels=ids, chunk_size=8192).loss.backward()
     torch.optim.AdamW(model.parameters()).step()
     assert all(p.grad.isfinite().all() for p in model.parameters())

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -11,7 +11,6 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from tqdm.auto import tqdm
 
 from hf_longctx.messages import InputError
 from hf_longctx.models.extension import METHODS
@@ -39,12 +38,10 @@ def assignments(items: Iterable[str] | None) -> dict[str, str]:
 def extension(max_length: int, method: str, params: Iterable[str] | None) -> dict[str, Any]:
     """The arguments of `extend_context`."""
     try:
-        return {name: json.loads(v) for name, v in assignments(params).items()} | {
-            "max_length": max_length,
-            "method": method,
-        }
+        values = {name: json.loads(value) for name, value in assignments(params).items()}
     except json.JSONDecodeError as error:
         raise InputError(f"A --param takes a number or a list of numbers, not {error.doc!r}.") from None
+    return values | {"max_length": max_length, "method": method}
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -73,17 +70,3 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     for row in rows:
         table.add_row(*row)
     Console(markup=False, highlight=False).print(table)
-
-
-@contextlib.contextmanager
-def reading(model: Any, tokens: int) -> Iterator[None]:
-    """A progress bar over the chunks of a prompt."""
-    bar = tqdm(total=tokens, desc="Reading", unit="token", leave=False, delay=2)
-
-    def advance(_: Any, __: Any, output: Any) -> None:
-        bar.update(output.last_hidden_state.shape[1])
-        if bar.n >= tokens:
-            bar.close()
-
-    with bar, model.model.register_forward_hook(advance):
-        yield

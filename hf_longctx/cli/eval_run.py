@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,9 +56,8 @@ class EvalRun:
             extend_context(read_config(self.model, {"revision": self.revision})[1], **extension)
         place = common.pick_device(self.device)
         options = {name: getattr(self, name) for name in ("chat", "name", "revision", "trust_remote_code")}
-        options["dtype"] = (
-            "float32" if self.dtype == "auto" and place.type == "cpu" else self.dtype
-        )  # it is faster there
+        # Most CPUs are faster in float32 than in the checkpoint's half precision.
+        options["dtype"] = "float32" if self.dtype == "auto" and place.type == "cpu" else self.dtype
         journal = self.folder / reports.JOURNAL
         reader = Reader.load(
             self.model, tokenizer=self.vocabulary, extension=extension, journal=journal, device_map=place, **options
@@ -75,14 +74,11 @@ def measuring(measure: Callable[..., Report]) -> Callable[..., None]:
     def command(**given: Any) -> None:
         run = EvalRun(**{parameter.name: given[parameter.name] for parameter in (model, *shared)})
         digest = hashlib.sha256(repr(sorted((given | {"as_json": None}).items())).encode()).hexdigest()
-        run.output = run.output or Path(
-            "runs", "eval", f"{Path(run.model).resolve().name}-{measure.__name__}-{digest[:8]}"
-        )
+        name = f"{Path(run.model).resolve().name}-{measure.__name__}-{digest[:8]}"
+        run.output = run.output or Path("runs", "eval", name)
         reports.check_run_folder(run.folder)
         options = {parameter.name: given[parameter.name] for parameter in own}
-        common.report(
-            lambda: reports.save_report(measure(run, **options), run.folder), lambda r: show([r]), run.as_json
-        )
+        common.report(lambda: reports.save_report(measure(run, **options), run.folder), show, run.as_json)
 
     parameters = [model, *own, *shared]
     command.__name__, command.__doc__ = measure.__name__, measure.__doc__
@@ -91,7 +87,7 @@ def measuring(measure: Callable[..., Report]) -> Callable[..., None]:
     return command
 
 
-def show(results: Sequence[Report]) -> None:
+def show(*results: Report) -> None:
     title, header, rows, notes = table(results)
     common.print_table(title, header, rows)
     for note in notes:

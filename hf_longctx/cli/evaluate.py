@@ -96,7 +96,7 @@ def score(
     as_json: JsonFlag = False,
 ) -> None:
     """Score LongBench predictions from any tool."""
-    common.report(lambda: evaluation.score_predictions(folder), lambda result: show([result]), as_json)
+    common.report(lambda: evaluation.score_predictions(folder), show, as_json)
 
 
 @app.command()
@@ -116,7 +116,7 @@ def compare(
         reports.add_matching(card, found, revision_of(str(card)))
     for kind, group in found.items() if plot else ():
         plots.PLOTS[kind](group, Path(str(plot)))
-    common.report(lambda: found, lambda _: list(map(show, found.values())), as_json)
+    common.report(lambda: found, _show_each, as_json)
 
 
 @app.command()
@@ -132,6 +132,11 @@ def decay(
     curves = rope_decay(config, max_length, method or ["abf", "linear", "yarn"])
     plots.plot_decay(curves, make_plan(config, max_length).length, output)
     print(f"Saved {output}")
+
+
+def _show_each(found: Report) -> None:
+    for group in found.values():
+        show(*group)
 
 
 def _check_new(path: Path) -> None:

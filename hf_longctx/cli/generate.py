@@ -1,9 +1,12 @@
 """`hf-longctx generate`."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from tqdm.auto import tqdm
 from transformers import TextStreamer, set_seed
 
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
@@ -45,9 +48,22 @@ def generate(
     set_seed(seed)
     streamer = None if as_json else TextStreamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
     options = {"prefill_chunk_size": chunk_size, "temperature": temperature, "streamer": streamer}
-    with common.reading(loaded, len(prompt)):
+    with _reading(loaded, len(prompt)):
         new = complete(loaded, encoder, prompt, max_new_tokens, **options)
     answer = encoder.tokenizer.decode(new, skip_special_tokens=True)
-    common.report(
-        lambda: {"answer": answer, "prompt_tokens": len(prompt), "new_tokens": len(new)}, lambda _: None, as_json
-    )
+    result = {"answer": answer, "prompt_tokens": len(prompt), "new_tokens": len(new)}
+    common.report(lambda: result, lambda _: None, as_json)  # the streamer has shown it
+
+
+@contextlib.contextmanager
+def _reading(model: Any, tokens: int) -> Iterator[None]:
+    """A progress bar over the chunks of a prompt."""
+    bar = tqdm(total=tokens, desc="Reading", unit="token", leave=False, delay=2)
+
+    def advance(_: Any, __: Any, output: Any) -> None:
+        bar.update(output.last_hidden_state.shape[1])
+        if bar.n >= tokens:
+            bar.close()
+
+    with bar, model.model.register_forward_hook(advance):
+        yield

@@ -12,10 +12,7 @@ CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 EPILOG = "\n".join(
     ["\b", "Settings, as recipe keys or as flags:"]
     + [f"  --{field.name:<17} {field.metadata['help']}" for field in dataclasses.fields(Recipe)]
-    + [
-        f"  --{name:<17} See docs/scale.md."
-        for name in ("chunk_size", "carry_state", "sequence_parallel_size", "offload_checkpoints")
-    ]
+    + ["  --chunk_size, --carry_state, --sequence_parallel_size, --offload_checkpoints: see docs/scale.md."]
     + [f"  --{'output_dir':<17} A new or empty folder for the model.", "  and all of transformers' TrainingArguments."]
 )
 

@@ -136,12 +136,11 @@ def write_samples(passes: Iterator[Iterable[Sample]], count: int | None, output:
     if output.exists():
         raise InputError(f"{output} exists already. Choose another file; nothing was changed.")
     output.parent.mkdir(parents=True, exist_ok=True)
+    samples = itertools.islice(itertools.chain.from_iterable(passes), count) if count else next(passes)
     part, sizes = output.with_name(f"{output.name}.part"), []
     try:
         with part.open("w", encoding="utf-8") as file:
-            for turns, size in (
-                itertools.islice(itertools.chain.from_iterable(passes), count) if count else next(passes)
-            ):
+            for turns, size in samples:
                 file.write(json.dumps({"messages": turns}, ensure_ascii=False) + "\n")
                 sizes.append(size)
         part.replace(output)

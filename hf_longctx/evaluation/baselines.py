@@ -145,7 +145,6 @@ def _bm25(passages: list[str], query: str, k: float = 1.5, b: float = 0.75) -> l
         holders = [index for index, count in enumerate(counts) if term in count]
         rarity = math.log(1 + (len(counts) - len(holders) + 0.5) / (len(holders) + 0.5))
         for i in holders:
-            scores[i] += (
-                rarity * counts[i][term] * (k + 1) / (counts[i][term] + k * (1 - b + b * counts[i].total() / mean))
-            )
+            times, length = counts[i][term], counts[i].total()
+            scores[i] += rarity * times * (k + 1) / (times + k * (1 - b + b * length / mean))
     return scores

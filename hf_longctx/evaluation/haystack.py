@@ -55,9 +55,8 @@ def build_prompt(
     depths = [rng.random() for _ in needles]
     depths = sorted(depths) if depth is None else [depth, *depths[1:]]
     del hay[room:]
-    for at, _, needle in sorted(
-        ((_edge(edges, round(d * room), room), d, n) for d, n in zip(depths, needles)), reverse=True
-    ):
+    places = [_edge(edges, round(d * room), room) for d in depths]
+    for at, _, needle in sorted(zip(places, depths, needles), reverse=True):
         hay[at:at] = needle
     return head + hay + tail
 

@@ -53,10 +53,9 @@ def search_longrope(
     trials = _resume(Path(log), identity) if log else []
 
     before = {name: deepcopy(getattr(model.config, name)) for name in ("extension", *CHANGED_FIELDS)}
+    bar = tqdm(range(len(trials), budget), "LongRoPE search", budget, initial=len(trials), unit="trial")
     try:
-        for _ in (
-            bar := tqdm(range(len(trials), budget), "LongRoPE search", budget, initial=len(trials), unit="trial")
-        ):
+        for _ in bar:
             factors = _propose(plan, trials, random.Random(f"{seed} {len(trials)}"))
             extend_context(model, max_length, "longrope", long_factor=factors, **params)
             perplexity = position_losses(model, texts).perplexity()
@@ -65,6 +64,7 @@ def search_longrope(
             if log:
                 write_json(Path(log), {"search": identity, "trials": trials})
     finally:
+        bar.close()
         model.config.update(before)
     return _ranked(trials)
 

@@ -155,8 +155,6 @@ def tokenizer_for(source: str, revision: str | None = None) -> Any:
     """An adapter without a tokenizer has its base model's."""
     hub = {"revision": revision}
     base = base_of(source, hub)
-    return (
-        load_tokenizer(base)
-        if base and not find(source, "tokenizer_config.json", hub)
-        else load_tokenizer(source, revision)
-    )
+    if base and not find(source, "tokenizer_config.json", hub):
+        return load_tokenizer(base)
+    return load_tokenizer(source, revision)

@@ -46,10 +46,9 @@ def _perplexity(reports: Sequence[Report]) -> Table:
         if report["short_length"]:
             column[f"in pieces of {report['short_length']:,}"] = f"{report['short_perplexity']:,.2f}"
         columns.append(column)
-        cut = f" {report['cut_tokens']:,} tokens lay beyond {report['length']:,} and were not read." * bool(
-            report["cut_tokens"]
-        )
-        notes.append(f"Documents: {report['documents']:,}. Predicted tokens: {report['tokens']:,}.{cut}")
+        notes.append("Documents: {documents:,}. Predicted tokens: {tokens:,}.".format(**report))
+        if report["cut_tokens"]:
+            notes.append("{cut_tokens:,} tokens lay beyond {length:,} and were not read.".format(**report))
         notes += _unread(report["name"], [report]) + _beyond(report, spans[-1]["end"])
     return _joined("Perplexity by position", "positions", [report["name"] for report in reports], columns, notes)
 
@@ -114,7 +113,6 @@ def _unread(name: str, rows: Iterable[dict[str, Any]]) -> list[str]:
 
 
 def _beyond(report: Report, longest: int) -> list[str]:
-    stated = report["context_length"]
-    return (
-        [f"{report['name']} states {stated:,} tokens, and was read beyond that."] if stated and longest > stated else []
-    )
+    if longest <= (report["context_length"] or longest):
+        return []
+    return ["{name} states {context_length:,} tokens, and was read beyond that.".format(**report)]

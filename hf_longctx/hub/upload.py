@@ -90,9 +90,8 @@ class Repository:
             if status in (401, 403):
                 return f"The Hub refused the token for {self.name} (HTTP {status}). It needs the right to write there."
             if status:
-                return (
-                    f"The Hub answered HTTP {status}: {getattr(cause, 'server_message', None) or 'no cause'}. {_AGAIN}"
-                )
+                said = getattr(cause, "server_message", None) or "no cause"
+                return f"The Hub answered HTTP {status}: {said}. {_AGAIN}"
             if str(cause).startswith("Invalid metadata"):
                 return f"The Hub refused the card. {cause}"
         # By name, since huggingface_hub's versions use different HTTP packages.

@@ -72,21 +72,9 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
 
         if any(option is not None for option in (chunk_size, carried_state, sequence_group)):
             if input_ids is None or targets is None or cache is not None or past_key_values is not None:
-                raise InputError(
-                    "chunk_size, carried_state and sequence_group need input_ids and labels, and no cache."
-                )
+                raise InputError("chunk_size, carried_state and sequence_group need input_ids, labels and no cache.")
             layout = read_layout(input_ids, *boundaries)
-            rows = pieces.Rows.arranged(self.config, input_ids, targets, layout)
-            if carried_state is not None and layout.segments.lengths is not None:
-                raise InputError("A carried state needs rows without padding. Use PackingCollator.")
-            if sequence_group is None:
-                total = pieces.in_chunks(
-                    self, rows, input_ids.shape[1] if chunk_size is None else chunk_size, carried_state
-                )
-            elif chunk_size is None and carried_state is None:
-                total = pieces.across_ranks(self, rows, sequence_group)
-            else:
-                raise InputError("sequence_group goes with neither chunk_size nor carried_state.")
+            total = pieces.logprob(self, input_ids, targets, layout, chunk_size, carried_state, sequence_group)
             return CausalLMOutputWithPast(loss=_mean_loss(total, targets, count))
 
         outputs = self.model(
@@ -105,9 +93,8 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         )
         hidden, loss, logits = outputs.last_hidden_state, None, None
         if targets is not None:
-            loss = _mean_loss(
-                token_logprobs(hidden, self.lm_head, targets, self.config.vocab_size).sum(), targets, count
-            )
+            logprobs = token_logprobs(hidden, self.lm_head, targets, self.config.vocab_size)
+            loss = _mean_loss(logprobs.sum(), targets, count)
         if not (self.training and loss is not None if skip_logits is None else skip_logits):
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             logits = self.lm_head(hidden[:, kept])

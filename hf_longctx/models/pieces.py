@@ -38,11 +38,6 @@ class Rows:
     starts: Tensor | None
     rope_lengths: Tensor | None
 
-    @classmethod
-    def arranged(cls, config: Any, ids: Tensor, targets: Tensor, layout: Layout) -> "Rows":
-        lengths = rope_lengths(config, layout, None, None)
-        return cls(layout.arrange(ids), layout.arrange(targets), layout.positions, layout.segments.starts, lengths)
-
     def part(self, begin: int, end: int) -> "Rows":
         parts: Any = (None if t is None else t[:, begin:end] for t in vars(self).values())
         return Rows(*parts)
@@ -56,7 +51,27 @@ class Rows:
         return Segments(self.ids.shape[0], self.ids.shape[1], self.starts, past=past)
 
 
-def in_chunks(model: Any, rows: Rows, size: int, carried: CarriedState | None) -> Tensor:
+def logprob(
+    model: Any,
+    ids: Tensor,
+    targets: Tensor,
+    layout: Layout,
+    chunk_size: int | None,
+    carried: CarriedState | None,
+    group: dist.ProcessGroup | None,
+) -> Tensor:
+    if carried is not None and layout.segments.lengths is not None:
+        raise InputError("A carried state needs rows without padding. Use PackingCollator.")
+    lengths = rope_lengths(model.config, layout, None, None)
+    rows = Rows(layout.arrange(ids), layout.arrange(targets), layout.positions, layout.segments.starts, lengths)
+    if group is None:
+        return _in_chunks(model, rows, ids.shape[1] if chunk_size is None else chunk_size, carried)
+    if chunk_size is not None or carried is not None:
+        raise InputError("sequence_group goes with neither chunk_size nor carried_state.")
+    return _across_ranks(model, rows, group)
+
+
+def _in_chunks(model: Any, rows: Rows, size: int, carried: CarriedState | None) -> Tensor:
     """Each chunk is a checkpoint, so all that is kept is the states between them, and each key and value once."""
     config, (batch, length) = model.config, rows.ids.shape
     if size < 1:
@@ -80,7 +95,7 @@ def in_chunks(model: Any, rows: Rows, size: int, carried: CarriedState | None) -
         for index, layer in enumerate(model.model.layers):
             hidden, state = layer(hidden, context, state_of(index))
             new.append(kept(index, state))
-        return _logprob(model, hidden, part), new
+        return _read_out(model, hidden, part), new
 
     totals, history, past = [], [states], rows.ids.new_zeros(batch)
     for begin in range(0, length, size):
@@ -95,7 +110,7 @@ def in_chunks(model: Any, rows: Rows, size: int, carried: CarriedState | None) -
     return torch.stack(totals).sum()
 
 
-def across_ranks(model: Any, rows: Rows, group: dist.ProcessGroup) -> Tensor:
+def _across_ranks(model: Any, rows: Rows, group: dist.ProcessGroup) -> Tensor:
     """Every rank is given the same rows, and gets the whole sum. The *mean* of the ranks' gradients is the true one,
     and that is what DDP and FSDP take."""
     config, length = model.config, rows.ids.shape[1]
@@ -106,12 +121,12 @@ def across_ranks(model: Any, rows: Rows, group: dist.ProcessGroup) -> Tensor:
     context.split = Split(group, rows.segments())
     for layer in model.model.layers:
         hidden, _ = layer(hidden, context, {})
-    return all_gather(_logprob(model, hidden, part), group).sum()
+    return all_gather(_read_out(model, hidden, part), group).sum()
 
 
 def _layout(part: Rows, past: Tensor | None = None) -> Layout:
     return Layout(part.segments(past), part.positions, None)
 
 
-def _logprob(model: Any, hidden: Tensor, part: Rows) -> Tensor:
+def _read_out(model: Any, hidden: Tensor, part: Rows) -> Tensor:
     return token_logprobs(model.model.leave(hidden), model.lm_head, part.targets, model.config.vocab_size).sum()

@@ -49,7 +49,6 @@ class Split:
         state = torch.zeros_like(left)
         for rank, (kept, added) in enumerate(zip(all_gather(decay, self.group), all_gather(left, self.group))):
             # Later ranks are masked and not left out, so that every rank has the same graph.
-            state = torch.where(
-                left.new_tensor(rank < self.group.rank(), dtype=torch.bool), kept * state + added, state
-            )
+            is_earlier = left.new_tensor(rank < self.group.rank(), dtype=torch.bool)
+            state = torch.where(is_earlier, kept * state + added, state)
         return state

@@ -40,11 +40,8 @@ def cache_bytes(config: Any, length: int, source_length: int, itemsize: int) -> 
             pattern, width = config.attention_pattern(layer), config.num_key_value_heads * config.head_dim
             tokens = min(length, pattern.window - 1 + pattern.sinks) if pattern.window else length
             keys += (3 if pattern.sinks else 2) * width * tokens * itemsize
-            state += (
-                max(config.attention_conv_kernel - 1, 0)
-                * (config.num_attention_heads * config.head_dim + 2 * width)
-                * itemsize
-            )
+            convolved = config.num_attention_heads * config.head_dim + 2 * width
+            state += max(config.attention_conv_kernel - 1, 0) * convolved * itemsize
         else:
             size = getattr(config, f"{kind}_state_size")
             convolved = config.mamba_channels + 2 * config.mamba2_groups * size * (kind == "mamba2")
@@ -99,22 +96,15 @@ def _ours(config: Any, length: int, _: int, setup: Setup) -> tuple[int, int]:
         tile = 3 * tile // 2 + 3 * config.hidden_size * config.intermediate_size * 6 * (not setup.lora_rank)
         layer = max(max(saved + extra, saved + 3 * stream + tile // tokens) for saved, extra in mixers.values())
     else:
-        kept = (
-            sum(
-                mixers[kind][0] + stream + (mlp + 2 * stream) * config.has_mlp(i)
-                for i, kind in enumerate(config.mixers)
-            )
-            * tokens
-        )
+        mlps = sum(map(config.has_mlp, range(config.num_hidden_layers)))
+        kept = (sum(mixers[kind][0] + stream for kind in config.mixers) + (mlp + 2 * stream) * mlps) * tokens
         layer = max(mlp // 2, *(extra for _, extra in mixers.values()))
     layer += 2 * stream
     if tokens < length and setup.chunk_size:
         cache = cache_bytes(config, length, 0, setup.itemsize)
         attention = max(1, config.mixers.count("attention"))
-        kept += (
-            cache["recurrent_state"] * -(-length // tokens)
-            + cache["keys_and_values"] * (3 * attention + 4) // attention
-        )
+        kept += cache["recurrent_state"] * -(-length // tokens)
+        kept += cache["keys_and_values"] * (3 * attention + 4) // attention
 
     logits = min(4 * config.vocab_size * tokens, CPU_CHUNK_BYTES if setup.on_cpu else CHUNK_BYTES)
     head = config.vocab_size * config.hidden_size * (4 + setup.itemsize) * (not setup.lora_rank)
@@ -133,9 +123,8 @@ def _mixer(config: Any, kind: str, setup: Setup) -> tuple[int, int]:
     channels = config.mamba_channels
     if kind == "mamba1":
         states = channels * config.mamba1_state_size * 4 // 32
-        return (hidden + 5 * channels) * item + states, 4 * channels * item + 5 * channels * widened + (
-            0 if setup.on_cpu else 4 * states
-        )
+        added = 4 * channels * item + 5 * channels * widened + (0 if setup.on_cpu else 4 * states)
+        return (hidden + 5 * channels) * item + states, added
     selection, states = 2 * config.mamba2_groups * config.mamba2_state_size, channels * config.mamba2_state_size // 64
     kept = (hidden + 5 * channels + 2 * selection) * item
     return kept, (channels + selection) * item + 3 * channels * widened + states * (4 if setup.on_cpu else 2 * item)

@@ -55,10 +55,9 @@ def load_config(source: str) -> PreTrainedConfig:
 
 
 def skeleton(config: PreTrainedConfig) -> nn.Module:
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     with torch.device("meta"):
-        model = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_config(
-            deepcopy(config)
-        )
+        model = auto.from_config(deepcopy(config))
     if config.name_or_path == PRESET:  # its positions are sinusoids, and its embeddings have no norm
         for side in (model.model.encoder, model.model.decoder):
             del side.embed_positions, side.layernorm_embedding
@@ -82,10 +81,8 @@ def forward_steps(model: nn.Module, length: int, source_length: int = 0) -> list
 def _step(config: Any, path: str, module: Any, length: int, source_length: int) -> Step | None:
     """What a module computes itself, apart from the modules inside it."""
     reads_source = re.search(r"(^|\.)encoder\.|(encoder_attn|EncDecAttention)\.[kv]", path)
-    tokens, name = (
-        source_length if reads_source else length,
-        re.sub(r"^model\.|(layers|block)\.\d+\.(layer\.)?", "", path),
-    )
+    tokens = source_length if reads_source else length
+    name = re.sub(r"^model\.|(layers|block)\.\d+\.(layer\.)?", "", path)
     if re.search(r"\.mixer\b", path):
         name = name.replace("mixer", config.mixers[int(path.split(".")[2])])
 

@@ -34,9 +34,8 @@ class LongCtxTrainingArguments(TrainingArguments):
         if self.accelerator_config is None:
             self.accelerator_config: Any = {"dispatch_batches": False}
         if self.offload_checkpoints:
-            setattr(
-                self, f"{CHECKPOINTING}_kwargs", {"offload": True, **(getattr(self, f"{CHECKPOINTING}_kwargs") or {})}
-            )
+            options = f"{CHECKPOINTING}_kwargs"
+            setattr(self, options, {"offload": True, **(getattr(self, options) or {})})
         super().__post_init__()
         if self.fsdp_plugin_args and "state_dict_type" not in self.fsdp_config:
             self.fsdp_plugin_args["state_dict_type"] = "SHARDED_STATE_DICT"

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.data.corpus import load_corpus
@@ -63,17 +63,15 @@ def outline(recipe: Recipe, config: BackboneConfig, earlier: Recipe | None) -> O
         extension = {"max_length": length, "method": method, **(recipe.method_params or {})}
         extend_context(config, **extension)
 
-    short = recipe.objective == "dpo" and config.extension
-    row_length = recipe.row_length or (
-        min(length, make_plan(config, config.context_length).length) if short else length
-    )
+    row_length = recipe.row_length or length
+    if recipe.objective == "dpo" and config.extension and not recipe.row_length:
+        row_length = min(length, make_plan(config, config.context_length).length)
     if row_length > length:
         raise InputError(f"row_length ({row_length:,}) must not exceed max_length ({length:,}).")
     if recipe.pose and not (config.uses_rope and row_length < length):
         raise InputError("pose needs a model with RoPE, and a row_length below max_length.")
     if recipe.lora_rank:
-        with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(deepcopy(config))
+        empty: Any = skeleton(config)
         lora_config(empty, recipe.lora_rank, recipe.lora_alpha, recipe.lora_targets, recipe.lora_also_train)
 
     sources = [as_source(given, recipe.columns).open(recipe.streaming) for given in recipe.data or []]

@@ -104,11 +104,9 @@ def _choose(source: Path, names: list[str], tasks: Sequence[str]) -> dict[str, s
     files, others = dict[str, str](), []
     for name in names:
         if match := re.fullmatch(r"([^.].*)\.jsonl(\.gz)?", Path(name).name.lower()):
-            if match[1] not in TASKS:
-                others += (
-                    [] if match[1].removesuffix("_e") in TASKS else [Path(name).name]
-                )  # LongBench-E lies beside it
-            elif files.setdefault(match[1], name) != name:
+            if match[1].removesuffix("_e") not in TASKS:  # LongBench-E lies beside it, and is passed over
+                others.append(Path(name).name)
+            elif match[1] in TASKS and files.setdefault(match[1], name) != name:
                 raise InputError(f"{files[match[1]]} and {name} are files of the same task.")
     if others:
         logger.warning(f"{source}: these files are named after no task, and are left out: {', '.join(others)}.")
