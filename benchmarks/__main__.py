@@ -1,7 +1,8 @@
 """Runs each peer that is installed beside us, on the GPU if there is one. Prints a table, and draws a plot."""
 
 import argparse
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,12 +23,13 @@ class Case(NamedTuple):
     gpu_lengths: tuple[int, ...] = (2048, 8192, 32768, 131072)
 
 
+Results = dict[int, dict[str, tuple[float, float]]]  # seconds and peak bytes, by length and contender
 ANY = float("inf")
 CASES = {
     "scan": Case(scans.scan, {"mambapy": 2048, "mamba_ssm": 0, "bandwidth floor": ANY}, [512, 2048, 20480]),
     "ssd": Case(scans.chunked_scan, {"mamba_ssm": 0, "bandwidth floor": ANY}, [512, 2048, 20480]),
-    "mamba1": Case(partial(models.step, "mamba"), {"stock": 512, "linear layers": 4096}, [512, 4096, 40960]),
-    "mamba2": Case(partial(models.step, "mamba2"), {"stock": 512, "linear layers": 4096}, [512, 4096, 40960]),
+    "mamba1": Case(partial(models.step, "mamba"), {"stock": 512, "linear layers": ANY}, [512, 4096, 40960]),
+    "mamba2": Case(partial(models.step, "mamba2"), {"stock": 512, "linear layers": ANY}, [512, 4096, 40960]),
     "packed": Case(partial(models.step, "llama", documents=16), {"stock": ANY}, [2048, 8192], (8192, 32768)),
     "decode1": Case(partial(models.decode, "mamba"), {"stock": ANY, "linear layers": ANY}, [16], (16,)),
     "decode2": Case(partial(models.decode, "mamba2"), {"stock": ANY, "linear layers": ANY}, [16], (16,)),
@@ -35,19 +37,25 @@ CASES = {
 PACKAGES = ("mambapy", "mamba_ssm")
 
 
-def run(case: Case, length: int, like: torch.Tensor, peers: list[str]) -> dict[str, tuple[float, float]]:
+def run(case: Case, lengths: Sequence[int], like: torch.Tensor, peers: list[str]) -> Results:
+    """All lengths are timed together, so that their times compare as the contenders' do."""
     works, peaks = {}, {}
-    for name in ["ours", *(peer for peer in peers if like.is_cuda or length <= case.peers[peer])]:
+    for length, name in itertools.product(lengths, ["ours", *peers]):
+        if not like.is_cuda and length > case.peers.get(name, ANY):
+            continue
         try:
             work = case.build(name, length, like)
             work()
-            works[name], peaks[name] = work, peak_bytes(work, like.device)
+            peaks[length, name], works[length, name] = peak_bytes(work, like.device), work
         except torch.OutOfMemoryError:
             print(f"| | {length:,} | {name} | out of memory | | |")
-    return {name: (seconds, peaks[name]) for name, seconds in times(works).items()}
+    results: Results = {}
+    for (length, name), seconds in times(works).items():
+        results.setdefault(length, {})[name] = seconds, peaks[length, name]
+    return results
 
 
-def draw(results: dict[str, dict[int, dict[str, tuple[float, float]]]], path: Path) -> None:
+def draw(results: dict[str, Results], path: Path) -> None:
     with figure(path, 2, len(results), (3 * len(results) + 0.5, 5.5)) as axes:
         for column, (case, by_length) in enumerate(results.items()):
             for row, label in enumerate(("seconds", "peak MiB")):
@@ -82,12 +90,12 @@ def main() -> None:
     print(f"Peers that are not installed: {', '.join(missing) or 'none'}. mamba_ssm runs on CUDA only.\n")
     print("| case | tokens | who | ms | time ÷ ours | peak MiB |\n|---|---:|---|---:|---:|---:|")
 
-    results: dict = {}
+    results = {}
     for name in args.cases or CASES:
         case = CASES[name]
-        for length in args.lengths or (case.gpu_lengths if like.is_cuda else case.lengths):
-            found = run(case, length, like, [peer for peer in case.peers if peer not in missing + args.without])
-            results.setdefault(name, {})[length] = found
+        lengths = args.lengths or (case.gpu_lengths if like.is_cuda else case.lengths)
+        results[name] = run(case, lengths, like, [peer for peer in case.peers if peer not in missing + args.without])
+        for length, found in results[name].items():
             for who, (seconds, peak) in found.items():
                 ratio = seconds / found.get("ours", [float("nan")])[0]
                 print(

@@ -2,15 +2,18 @@
 
 import ctypes
 import gc
+import itertools
 import re
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 Work = Callable[[], object]
+Key = TypeVar("Key")
 
 
 def _seconds(work: Work) -> float:
@@ -22,18 +25,18 @@ def _seconds(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def times(works: dict[str, Work], budget: float = 10, rounds: int = 50) -> dict[str, float]:
-    """Medians after a warm-up. The contenders take turns, so that a change in the machine's speed meets them all.
+def times(works: dict[Key, Work], budget: float = 3, rounds: int = 3) -> dict[Key, float]:
+    """Medians of works that are warm. They take turns, so that a change in the machine's speed meets them all.
 
-    Each has `budget` seconds, and at least two runs.
+    In a round, each runs until it has had `budget` seconds or 15 turns.
     """
-    found: dict[str, list[float]] = {name: [] for name in works}
-    for work in works.values():
-        work()
+    found: dict[Key, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
-        for name, work in works.items():
-            if len(found[name]) < 2 or sum(found[name]) < budget:
+        spent = dict.fromkeys(works, 0.0)
+        for _, (name, work) in itertools.product(range(15), works.items()):
+            if spent[name] < budget:
                 found[name].append(_seconds(work))
+                spent[name] += found[name][-1]
     return {name: statistics.median(seconds) for name, seconds in found.items()}
 
 

@@ -30,7 +30,7 @@ def main() -> None:
     for count in (100_000, 1_000_000):
         data = documents(count)
         works = {name: partial(library.pack_dataset, data, LENGTH) for name, library in (("ours", lc), ("TRL", trl))}
-        seconds = times(works, budget=5)
+        seconds = times(works)
         for name, work in works.items():
             fill = document_lengths(work()).mean() / LENGTH
             print(f"| {count:,} | {name} | {seconds[name]:.2f} | {seconds[name] / seconds['ours']:.2f} | {fill:.2%} |")

@@ -12,7 +12,7 @@ def test_one_graph_serves_every_length(kind, compiler):
     torch.compiler.reset()
     model, counter = tiny(kind).train(), CompileCounterWithBackend(compiler)
     compiled = torch.compile(model, fullgraph=True, backend=counter)
-    for length, document in [(41, 9), (70, 70), (99, 31), (35, 2)]:
+    for length, document in [(41, 9), (70, 70), (99, 31), (35, 3)]:
         ids = tokens(1, length)
         batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length, device=DEVICE)[None] % document}
         found, wanted = compiled(**batch).loss, model(**batch).loss
