@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+ON_OLDEST := models checkpoints training evaluation hub compatibility
 
 .PHONY: quickstart test test-oldest lint
 
@@ -13,7 +14,7 @@ test: .venv/.installed-dev
 # The oldest supported transformers lies in a folder of its own, ahead of the environment's.
 test-oldest: .venv/.installed-dev .venv/oldest/.installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.17.0'"
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 -q tests/models tests/checkpoints tests/training tests/evaluation tests/hub $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 -q $(addprefix tests/,$(ON_OLDEST)) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,11 @@
+model: hybrid
+data: text.txt
+max_length: 64
+method: abf
+max_steps: 2
+save_steps: 1
+learning_rate: 1e-2
+optim: adamw_torch
+use_cpu: true
+eval_documents: 0
+output_dir: run
