@@ -1,6 +1,7 @@
 """Small random models of odd sizes, and comparisons."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -140,3 +141,12 @@ def python(code, *args, env=None, check=True, cwd=ROOT):
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=500)
     assert not check or done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+def torchrun(*arguments, ranks=2, cwd=ROOT):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1 --master_port {port}"
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": "datasets"}
+    command = [sys.executable, *launcher.split(), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=400)

@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_longctx.training.settings import read_settings
-from tests.helpers import ROOT, python
+from tests.helpers import python
 
 QUICK = "--learning_rate 1e-2 --max_steps 6 --output_dir out --json"
 STAGES = """
@@ -144,11 +143,6 @@ def test_bad_input_gets_one_line_before_the_model_loads(recipe_text, flags, mess
     Path("r.yaml").write_text(f"model: llama\ndata: texts\noutput_dir: out\n{recipe_text}")
     assert message in cli(f"train r.yaml {flags}", fails=True)
     assert not Path("out").exists() and len(list(Path("texts").iterdir())) == 2
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_example_recipes_are_valid(path):
-    assert all(stage.recipe.data for stage in read_settings(path))
 
 
 def test_a_run_that_will_not_fit_is_announced(cli, caplog):

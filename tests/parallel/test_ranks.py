@@ -2,29 +2,17 @@
 
 import json
 import os
-import socket
-import subprocess
-import sys
 
 import pytest
 from safetensors.torch import load_file
 
-from tests.helpers import ROOT, close, stock, tokenizer
+from tests.helpers import close, stock, tokenizer, torchrun
 
 RANKS = int(os.environ.get("LONGCTX_TEST_RANKS", "2"))
 
 
-def torchrun(*arguments, ranks=RANKS, cwd=ROOT):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1 --master_port {port}"
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": "datasets"}
-    command = [sys.executable, *launcher.split(), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=400)
-
-
 def test_every_way_gives_one_processs_step_and_really_splits_the_work(tmp_path):
-    done = torchrun("-m", "tests.parallel.worker", tmp_path)
+    done = torchrun("-m", "tests.parallel.worker", tmp_path, ranks=RANKS)
     assert done.returncode == 0, done.stderr[-6000:]
     for rank in range(RANKS):
         results = json.loads((tmp_path / f"{rank}.json").read_text())
@@ -52,7 +40,7 @@ def test_a_recipe_on_two_ranks_ends_as_on_one(recipe, tmp_path, datasets_cache, 
     from hf_longctx.cli import main
 
     split = ["--sequence_parallel_size", 2, "--fsdp", "--output_dir", "two"]
-    done = torchrun("-m", "hf_longctx", *recipe, *split, ranks=2, cwd=tmp_path)
+    done = torchrun("-m", "hf_longctx", *recipe, *split, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-6000:]
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit):
@@ -72,5 +60,5 @@ if os.environ["RANK"] == "1":
     Split.by_heads = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 main()
 """)
-    done = torchrun("dying.py", *recipe, "--sequence_parallel_size", 2, "--output_dir", "out", ranks=2, cwd=tmp_path)
+    done = torchrun("dying.py", *recipe, "--sequence_parallel_size", 2, "--output_dir", "out", cwd=tmp_path)
     assert done.returncode != 0 and "SIGKILL" in done.stderr and not (tmp_path / "out" / "report.json").exists()
