@@ -5,6 +5,4 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "hf_longctx":
         raise
-    raise ImportError(
-        "This model needs the hf_longctx package. Run `pip install .` in a clone of its repository."
-    ) from error
+    raise ImportError("This model needs the hf_longctx package. Run `pip install .` in a clone of its repository.") from error
