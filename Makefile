@@ -25,7 +25,7 @@ lint: .venv/.installed-dev
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) -c constraints.txt torch==2.13.0
-	$(PIP) -c constraints.txt -e .
+	$(PIP) -c constraints.txt -e ".[plot]"
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
