@@ -15,8 +15,13 @@ IGNORE = -100  # the label of a token that is not predicted
 CPU_CHUNK_BYTES = 64 << 20
 CHUNK_BYTES = 512 << 20
 
-# Without instructions for it, a CPU multiplies bfloat16 matrices 3 to 30 times slower than float32 ones.
-_CPU_HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+# Without instructions for it, a CPU multiplies bfloat16 matrices 3 to 30 times slower than float32 ones. oneDNN also
+# counts as support what it emulates with plain AVX-512.
+_CPU_HAS_BFLOAT16 = (
+    torch.backends.mkldnn.is_available()
+    and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    and (torch.backends.cpu.get_cpu_capability() != "AVX512" or torch.cpu._is_avx512_bf16_supported())
+)
 
 
 def token_logprobs(hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size: int) -> Tensor:
