@@ -60,9 +60,10 @@ def _distinct(draw: Callable[[], str], count: int) -> list[str]:
 
 def _passkey(rng: random.Random) -> Puzzle:
     key = str(rng.randrange(10**4, 10**5))
-    needle = f"The pass key is {key}. Keep it in mind: {key} is the pass key."
+    needle = f"The pass key is the number {key}. Keep it in mind: {key} is the pass key."
     instruction = "A pass key is hidden in the text below. Find it, for you will be asked for it."
-    return Puzzle(instruction, [needle], "What is the pass key?", "The pass key is", [key])
+    # After "The pass key is" alone, a small base model describes the key even where it can see it.
+    return Puzzle(instruction, [needle], "What is the pass key?", "The pass key is the number", [key])
 
 
 def _needles(

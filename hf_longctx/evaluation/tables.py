@@ -115,4 +115,4 @@ def _unread(name: str, rows: Iterable[dict[str, Any]]) -> list[str]:
 def _beyond(report: Report, longest: int) -> list[str]:
     if longest <= (report["context_length"] or longest):
         return []
-    return ["{name} states {context_length:,} tokens, and was read beyond that.".format(**report)]
+    return ["{name}: the model states {context_length:,} tokens, and was read beyond that.".format(**report)]

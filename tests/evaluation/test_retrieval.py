@@ -13,7 +13,7 @@ from tests.helpers import SMOL
 
 def solve(text):
     """Answers every task from the prompt alone."""
-    if key := re.search(r"pass key is (\d+)", text):
+    if key := re.search(r"pass key is the number (\d+)", text):
         return key[1]
     if asked := re.search(r"secret codes? for (.*)\?", text):
         return " ".join(
@@ -74,3 +74,8 @@ def test_the_command(cli):
     assert "too short for this task" in cli("eval retrieval llama --lengths 20", fails=True)
     assert "Did you mean 'passkey'" in cli("eval retrieval llama --tasks pass_key", fails=True)
     assert "A depth is a number" in cli("eval retrieval llama --depths 50", fails=True)
+
+
+def test_a_real_base_model_answers_with_the_key_and_does_not_describe_it():
+    report = measure_retrieval(Reader.load(SMOL, dtype="float32"), lengths=[256], depths=[0.5, 1], samples=1)
+    assert report["effective_length"] == 256
