@@ -1,6 +1,7 @@
 """The Mamba paper's induction heads (Gu and Dao, 2023): train at 256 tokens, and test at up to 1,048,576.
 
 A marker stands once among random tokens, and again at the end. The answer is the token that followed it.
+At 256 tokens the loss stays at chance for thousands of steps, so the rows start at 8 tokens and double up to that.
 """
 
 import argparse
@@ -15,7 +16,9 @@ import hf_longctx as lc
 VOCABULARY, MARKER, TRAINED_LENGTH = 16, 0, 256
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=30_000)
+parser.add_argument("--steps", type=int, default=6_000)
+parser.add_argument("--ramp", type=int, default=500, help="steps at each shorter length; the paper has none")
+parser.add_argument("--rate", type=float, default=2e-2, help="of learning, at the start")
 parser.add_argument("--longest", type=int, default=1 << 20)
 parser.add_argument("--samples", type=int, default=32, help="at each length")
 parser.add_argument("--seed", type=int, default=0)
@@ -30,15 +33,19 @@ def draw(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 torch.manual_seed(options.seed)
-config = lc.LongCtxHybridConfig(mixers=["mamba1"] * 2, hidden_size=64, vocab_size=VOCABULARY)
+config = lc.LongCtxHybridConfig(mixers=["mamba1"] * 2, hidden_size=64, vocab_size=VOCABULARY, initializer_range=0.07)
 model = AutoModelForCausalLM.from_config(config).to(device).train()
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
+# The loss is soon near zero. Large steps close the gates further before that, which long rows need.
+optimizer = torch.optim.Adam(model.parameters(), lr=options.rate, fused=True)
+schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, options.steps)
+shorter = [length for length in (8, 16, 32, 64, 128) for _ in range(options.ramp)]
 for step in (bar := trange(options.steps, unit="step")):
-    ids, answers = draw(8, TRAINED_LENGTH)
+    ids, answers = draw(8, shorter[step] if step < len(shorter) else TRAINED_LENGTH)
     loss = F.cross_entropy(model(ids, logits_to_keep=1).logits[:, 0], answers)
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
+    schedule.step()
     optimizer.zero_grad()
     if step % 100 == 0:
         bar.set_postfix(loss=loss.item())
