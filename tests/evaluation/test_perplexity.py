@@ -98,7 +98,8 @@ def test_a_run_is_recorded_resumes_and_goes_into_the_card(cli, monkeypatch):
     assert cli(command.replace("long", "llama", 1).replace("run", "old"))["perplexity"] != first["perplexity"]
 
     shown = cli("eval compare old run --plot both.svg --card long")
-    assert "llama: the model states 32 tokens" in shown and f"{first['perplexity']:,.2f}" in Path("long/README.md").read_text()
+    assert "llama: the model states 32 tokens" in shown
+    assert f"{first['perplexity']:,.2f}" in Path("long/README.md").read_text()
     assert "llama" in Path("both.svg").read_text() and "mathdefault" not in Path("both.svg").read_text()
     assert "None of the perplexity reports" in cli("eval compare old --card long", fails=True)
     assert "is not a report" in cli("eval compare texts/a.txt", fails=True)
