@@ -56,7 +56,7 @@ def test_uploading_and_loading(example, hub):
 
 
 def test_induction_heads(example):
-    table = example("induction_heads.py", "--steps", "3", "--longest", "1024", "--samples", "2")
+    table = example("induction_heads.py", "--steps", "6", "--ramp", "1", "--longest", "1024", "--samples", "2")
     assert re.findall(r"\| ([\d,]+) \| \d of 2 \|", table) == ["64", "256", "1,024"]
 
 
