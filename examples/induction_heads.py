@@ -33,6 +33,7 @@ def draw(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 torch.manual_seed(options.seed)
+# The default spread of 0.02 suits wide models; this is about torch's own for 64 inputs.
 config = lc.LongCtxHybridConfig(mixers=["mamba1"] * 2, hidden_size=64, vocab_size=VOCABULARY, initializer_range=0.07)
 model = AutoModelForCausalLM.from_config(config).to(device).train()
 # The loss is soon near zero. Large steps close the gates further before that, which long rows need.
