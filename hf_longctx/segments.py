@@ -1,10 +1,14 @@
 """Document boundaries and padding: one representation, built once per forward pass."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -22,6 +26,13 @@ class Segments:
     past: Tensor | None = None  # (batch,) earlier tokens of the open document; None if all of them are its own
     _offsets: Tensor | None = field(default=None, repr=False)
     _sizes: list[int] | None = field(default=None, repr=False)
+    _made: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returns, computed by the first layer that asks for it and shared by the others."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def padding(self) -> Tensor | None:
         """(batch, length) bool."""

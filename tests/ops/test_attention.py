@@ -1,11 +1,11 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_longctx.ops.attention import sdpa, tiled
+from hf_longctx.ops.attention import tiled
 from hf_longctx.ops.attention.op import attention
 from hf_longctx.ops.attention.reference import Pattern, reference
 from hf_longctx.segments import Segments
+from tests.flash import Calls
 from tests.helpers import DEVICE, close
 
 PATTERNS = [Pattern(0.3), Pattern(0.3, 7), Pattern(0.3, 7, 2)]
@@ -36,40 +36,19 @@ def test_against_the_full_matrix(pattern, length, cached, packed, monkeypatch):
     matches_the_formula(*case(pattern, length, cached, packed), pattern)
 
 
-@pytest.mark.parametrize("pattern", PATTERNS[:2])
-def test_packed_rows_take_one_launch_where_there_is_flash(pattern, monkeypatch):
-    """Without a GPU, the documented meaning of `varlen_attn`'s arguments stands in for its kernel."""
-    calls, real = [], sdpa.varlen_attn
-
-    def stand_in(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, **_):
-        assert torch.equal(cu_q, cu_k) and cu_q.dtype == torch.int32 and max_q == max_k >= cu_q.diff().max()
-        token = torch.arange(len(q))
-        document, behind = torch.bucketize(token, cu_q, right=True), token[:, None] - token
-        mask = (document[:, None] == document) & (behind >= -window_size[1]) & (behind <= window_size[0] % len(q))
-        heads = (t.transpose(0, 1) for t in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(
-            0, 1
-        )
-
-    kernel = real if DEVICE == "cuda" else stand_in
-    monkeypatch.setattr(sdpa, "varlen_attn", lambda *args, **kwargs: calls.append(1) or kernel(*args, **kwargs))
-    monkeypatch.setattr(sdpa, "has_flash", lambda q: True)
-    dtype, tolerance = (torch.float16, 4e-3) if DEVICE == "cuda" else (torch.float32, 2e-5)
-    matches_the_formula(*case(pattern, 50, 0, True, dtype), pattern, tolerance)
-    assert len(calls) == 1
-
-
 @pytest.mark.parametrize("pattern", [Pattern(0.3), Pattern(0.3, 100)])
 def test_nothing_is_length_by_length(pattern):
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args, kwargs=None):
-            out = function(*args, **kwargs or {})
-            self.size = max(self.size, out.numel() if isinstance(out, torch.Tensor) else 0)
-            return out
-
     qkv, segments = case(pattern, 2000, 0, True)
-    with Largest() as largest:
+    with Calls() as calls:
         attention(*qkv, segments, pattern).sum().backward()
-    assert largest.size == qkv[0].numel()
+    assert calls.largest == qkv[0].numel()
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_decoding_a_padded_batch_copies_no_keys(pattern):
+    qkv, _ = case(pattern, 1, 200, False)
+    segments = Segments(2, 1, past=torch.tensor([200, 8], device=DEVICE))
+    matches_the_formula(qkv, segments, pattern)
+    with Calls() as calls:
+        attention(*qkv, segments, pattern)
+    assert calls.largest <= qkv[1].numel()

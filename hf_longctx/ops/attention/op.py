@@ -6,13 +6,20 @@ import torch
 from torch import Tensor
 
 from hf_longctx.messages import say_once
-from hf_longctx.ops.attention import sdpa as fused
+from hf_longctx.ops.attention import flash, sdpa
+from hf_longctx.ops.attention.decode import decode
 from hf_longctx.ops.attention.reference import Pattern
 from hf_longctx.ops.attention.tiled import tiled
+from hf_longctx.ops.attention.varlen import varlen as fused
+from hf_longctx.ops.kernel_op import needs_grad
 from hf_longctx.segments import Segments
 
 # Takes q, k and v as (tokens, heads, d), the documents' offsets, the longest one's length and the pattern.
 Varlen = Callable[[Tensor, Tensor, Tensor, Tensor, int, Pattern], Tensor]
+
+# From this batch · heads · length² · d, plain causal rows go to the backend that torch prefers. On Hopper that is
+# cuDNN, which is faster than flash but first builds a plan for each new shape.
+WORTH_A_PLAN = 2**38
 
 
 def attention(
@@ -24,30 +31,49 @@ def attention(
     where there are neither cached keys nor sinks.
     """
     batch, _, length, _ = q.shape
-    cached, compiling = k.shape[2] - length, torch.compiler.is_compiling()
+    compiling = torch.compiler.is_compiling()
     if pattern.window is not None and not compiling and k.shape[2] <= pattern.window:  # no key is out of reach
         q, k, pattern = q[..., : v.shape[3]], k[..., : v.shape[3]], Pattern(pattern.scale)
-    whole_rows = segments.starts is None and pattern.window is None
+    if varlen is not None and k.shape[2] == length and not pattern.sinks:
+        longest = length if compiling else max(segments.sizes())  # a bound is enough
+        out = varlen(_flat(q), _flat(k), _flat(v), segments.offsets(q.device), longest, pattern)
+        return out.unflatten(0, (batch, length)).transpose(1, 2)
+    if sdpa.has_flash(v):
+        return _with_flash(q, k, v, segments, pattern)
+    return _without_flash(q, k, v, segments, pattern)
 
-    if cached == 0 and not pattern.sinks:
-        if varlen is None and whole_rows:
-            return fused.sdpa(q, k, v, pattern.scale, causal=True)
-        if varlen is not None or fused.has_flash(q):
-            longest = length if compiling else max(segments.sizes())  # a bound is enough
-            out = (varlen or fused.varlen)(_flat(q), _flat(k), _flat(v), segments.offsets(q.device), longest, pattern)
-            return out.unflatten(0, (batch, length)).transpose(1, 2)
-        if q.is_cuda and not compiling:
-            say_once("Attention runs a document at a time: its one-launch kernel needs bf16 or fp16, and sm_80.")
-        if pattern.window is None and not compiling:
-            documents = zip(*(_flat(t)[None].split(segments.sizes(), 1) for t in (q, k, v)))
-            out = torch.cat([_causal(pattern.scale, *document) for document in documents], 1)
-            return out[0].unflatten(0, (batch, length)).transpose(1, 2)
 
-    if length == 1 and whole_rows:  # decoding
-        if segments.past is None:
-            return fused.sdpa(q, k, v, pattern.scale)
-        seen = torch.arange(cached + 1, device=q.device) >= cached - segments.past[:, None]
-        return fused.sdpa(q, k, v, pattern.scale, mask=seen[:, None, None])
+def _with_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pattern) -> Tensor:
+    length, compiling = q.shape[2], torch.compiler.is_compiling()
+    cached = k.shape[2] - length
+    if segments.starts is None and (segments.past is None or cached == 0) and not pattern.sinks:
+        if cached == 0 and pattern.window is None and q.numel() * length >= WORTH_A_PLAN:
+            return sdpa.sdpa(q, k, v, pattern.scale, causal=True)
+        if not compiling:
+            return flash.rows(q, k, v, pattern.scale, pattern.window)
+    elif length == 1 and segments.starts is None and not needs_grad((q, k, v)):
+        return decode(q, k, v, segments, pattern)
+
+    starts, past = segments.starts, segments.past
+    if not compiling:  # wait for the GPU once a pass, not once a layer
+        starts, past = segments.once("on the host", lambda: [t if t is None else t.cpu() for t in (starts, past)])
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return fused(q, k, v, starts, past, pattern.scale, pattern.window or 0, pattern.sinks)[0].transpose(1, 2)
+
+
+def _without_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pattern) -> Tensor:
+    batch, _, length, _ = q.shape
+    plain, compiling = k.shape[2] == length and pattern.window is None, torch.compiler.is_compiling()
+    if plain and segments.starts is None:
+        return sdpa.sdpa(q, k, v, pattern.scale, causal=True)
+    if length == 1 and segments.starts is None:
+        return decode(q, k, v, segments, pattern)
+    if q.is_cuda and not compiling:
+        say_once("Attention runs a document at a time: its one-launch kernel needs bf16 or fp16, and sm_80.")
+    if plain and not compiling:
+        documents = zip(*(_flat(t)[None].split(segments.sizes(), 1) for t in (q, k, v)))
+        out = torch.cat([_causal(pattern.scale, *document) for document in documents], 1)
+        return out[0].unflatten(0, (batch, length)).transpose(1, 2)
     return tiled(q, k, v, segments.starts, segments.past, pattern.scale, pattern.window or 0, pattern.sinks)
 
 
@@ -58,4 +84,4 @@ def _flat(x: Tensor) -> Tensor:
 
 def _causal(scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One document, as (1, length, heads, d)."""
-    return fused.sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, causal=True).transpose(1, 2)
+    return sdpa.sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, causal=True).transpose(1, 2)

@@ -1,4 +1,4 @@
-"""The general case of attention: any mix of boundaries, cached keys, a window and sinks.
+"""The general case where there is no flash kernel: any mix of boundaries, cached keys, a window and sinks.
 
 Queries go in tiles, each with just the keys that it can see. Backward recomputes a tile at a time, so no mask is
 kept, and a window costs time linear in length. As a custom op it also hides the boundaries from `torch.compile`.
@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_longctx.ops.attention.documents import documents
 from hf_longctx.ops.attention.reference import Pattern
 from hf_longctx.ops.attention.sdpa import sdpa
-from hf_longctx.segments import Segments
 
 _QUERIES = 768  # the least at which torch's CPU kernel uses its largest blocks
 
@@ -36,16 +36,11 @@ def _tiles(q: Tensor, k: Tensor, starts: Tensor | None, past: Tensor | None, pat
     batch, _, length, _ = q.shape
     cached = k.shape[2] - length
     window = pattern.window or k.shape[2]
-    earlier = torch.full((batch,), cached, device=q.device) if past is None else past.clamp(max=cached)
-    visible = (earlier if starts is None else earlier * ~starts[:, 0]).tolist()
-    offset = 0
-    for size in Segments(batch, length, starts).sizes():
-        row, begin = divmod(offset, length)
-        offset += size
-        first = cached + begin - (0 if begin else visible[row])  # the document's first key
-        step = size if first == cached + begin and size <= window else _QUERIES  # the first case needs no mask
-        for low in range(begin, begin + size, step):
-            high = min(low + step, begin + size)
+    for row, begin, end, earlier in documents(batch, length, cached, starts, past):
+        first = cached + begin - earlier  # the document's first key
+        step = end - begin if not earlier and end - begin <= window else _QUERIES  # the first case needs no mask
+        for low in range(begin, end, step):
+            high = min(low + step, end)
             keys = slice(max(first, cached + low - window + 1), cached + high)
             sinks = slice(first, max(first, min(first + pattern.sinks, cached + high - window)))
             yield _Tile(slice(row, row + 1), slice(low, high), keys, sinks, cached + low - first)
