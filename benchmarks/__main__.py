@@ -18,18 +18,22 @@ from hf_longctx.evaluation.plots import figure
 
 class Case(NamedTuple):
     build: Callable[[str, int, torch.Tensor], Work]
-    peers: dict[str, float]  # and the longest row that each is given on a CPU
+    peers: dict[str, tuple[float, float]]  # and the longest row that each is given, on a CPU and on a GPU
     lengths: list[int]
     gpu_lengths: tuple[int, ...] = (2048, 8192, 32768, 131072)
 
 
 Results = dict[int, dict[str, tuple[float, float]]]  # seconds and peak bytes, by length and contender
-ANY = float("inf")
+ANY = (float("inf"), float("inf"))
+ON_GPU = (0, float("inf"))
+LOOPS = (512, 2048)  # without mamba_ssm, stock Mamba is a Python loop or keeps gigabytes per chunk
 CASES = {
-    "scan": Case(scans.scan, {"mambapy": 2048, "mamba_ssm": 0, "bandwidth floor": ANY}, [512, 2048, 20480]),
-    "ssd": Case(scans.chunked_scan, {"mamba_ssm": 0, "bandwidth floor": ANY}, [512, 2048, 20480]),
-    "mamba1": Case(partial(models.step, "mamba"), {"stock": 512, "linear layers": ANY}, [512, 4096, 40960]),
-    "mamba2": Case(partial(models.step, "mamba2"), {"stock": 512, "linear layers": ANY}, [512, 4096, 40960]),
+    "scan": Case(
+        scans.scan, {"mambapy": (2048, 8192), "mamba_ssm": ON_GPU, "bandwidth floor": ANY}, [512, 2048, 20480]
+    ),
+    "ssd": Case(scans.chunked_scan, {"mamba_ssm": ON_GPU, "bandwidth floor": ANY}, [512, 2048, 20480]),
+    "mamba1": Case(partial(models.step, "mamba"), {"stock": LOOPS, "linear layers": ANY}, [512, 4096, 40960]),
+    "mamba2": Case(partial(models.step, "mamba2"), {"stock": LOOPS, "linear layers": ANY}, [512, 4096, 40960]),
     "packed": Case(partial(models.step, "llama", documents=16), {"stock": ANY}, [2048, 8192], (8192, 32768)),
     "decode1": Case(partial(models.decode, "mamba"), {"stock": ANY, "linear layers": ANY}, [16], (16,)),
     "decode2": Case(partial(models.decode, "mamba2"), {"stock": ANY, "linear layers": ANY}, [16], (16,)),
@@ -41,7 +45,8 @@ def run(case: Case, lengths: Sequence[int], like: torch.Tensor, peers: list[str]
     """All lengths are timed together, so that their times compare as the contenders' do."""
     works, peaks = {}, {}
     for length, name in itertools.product(lengths, ["ours", *peers]):
-        if not like.is_cuda and length > case.peers.get(name, ANY):
+        on_cpu, on_gpu = case.peers.get(name, ANY)
+        if length > (on_gpu if like.is_cuda else on_cpu):
             continue
         try:
             work = case.build(name, length, like)

@@ -1,11 +1,14 @@
 """Times and peak memory on either device."""
 
 import ctypes
+import functools
 import gc
 import itertools
+import math
 import re
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -38,6 +41,36 @@ def times(works: dict[Key, Work], budget: float = 3, rounds: int = 3) -> dict[Ke
                 found[name].append(_seconds(work))
                 spent[name] += found[name][-1]
     return {name: statistics.median(seconds) for name, seconds in found.items()}
+
+
+def queued_seconds(work: Work, budget: float) -> float:
+    """The median time of a warm call in a queue of them, where the host runs ahead of the GPU as it does in a model."""
+    calls = min(20, math.ceil(budget / 10 / _seconds(work)))
+
+    def queue() -> None:
+        for _ in range(calls):
+            work()
+
+    return times({"queue": queue}, budget, rounds=1)["queue"] / calls
+
+
+def copy_rate(device: torch.device, size: int) -> float:
+    """The bytes read and written per second by a copy of `size` bytes."""
+    source = torch.zeros(size // 4, device=device)
+    copy = functools.partial(torch.zeros_like(source).copy_, source)
+    copy()
+    return 2 * size / queued_seconds(copy, 0.1)
+
+
+def kernel_ms(work: Work, most: int = 25) -> dict[str, float]:
+    """The GPU's time in one call, in all and in each of the longest kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _seconds(work)
+    found: Counter[str] = Counter()
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            found[event.name[:120]] += event.time_range.elapsed_us() / 1e3
+    return {name: round(ms, 4) for name, ms in [("all", found.total()), *found.most_common(most)]}
 
 
 def status_bytes(field: str) -> int:

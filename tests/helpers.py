@@ -148,5 +148,7 @@ def torchrun(*arguments, ranks=2, cwd=ROOT):
         port = free.getsockname()[1]
     launcher = f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1 --master_port {port}"
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": "datasets"}
+    if torch.cuda.device_count() < ranks:  # NCCL refuses two ranks on one GPU, so these run on the CPU
+        env["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, *launcher.split(), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=400)

@@ -1,21 +1,27 @@
-"""Holds a backend to its op's reference in float64, on random input. `doctor` and the tests both use this."""
+"""Holds a backend to its op's reference in float64, on random input, for `doctor`, the benchmarks and the tests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from hf_longctx.ops.add_norm.op import add_norm
 from hf_longctx.ops.add_norm.reference import NormArgs
+from hf_longctx.ops.attention.op import attention
+from hf_longctx.ops.attention.reference import Pattern
+from hf_longctx.ops.attention.reference import reference as attention_reference
 from hf_longctx.ops.backend import Backend
 from hf_longctx.ops.causal_conv.op import causal_conv
 from hf_longctx.ops.causal_conv.reference import ConvArgs
+from hf_longctx.ops.logprobs import IGNORE, token_logprobs
 from hf_longctx.ops.selective_scan.op import selective_scan
 from hf_longctx.ops.selective_scan.reference import ScanArgs
 from hf_longctx.ops.ssd.op import ssd
 from hf_longctx.ops.ssd.reference import SSDArgs
+from hf_longctx.segments import Segments
 
 # The largest error allowed, relative to a tensor's largest value: a few roundings of the input's type.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -33,6 +39,7 @@ class Sampler:
     device: str | torch.device = "cpu"
     dtype: torch.dtype = torch.float32  # of what comes per token; parameters and states are float32
     seed: int = 0
+    heads: int = 2  # of SSD, and of attention's queries, per group
 
     def __post_init__(self) -> None:
         self._random = torch.Generator().manual_seed(self.seed)
@@ -47,6 +54,9 @@ class Sampler:
     def starts(self) -> Tensor:
         return self.normal(self.batch, self.length) > 1.8
 
+    def integers(self, end: int) -> Tensor:
+        return torch.randint(end, (self.batch, self.length), generator=self._random).to(self.device)
+
     def selective_scan(self, number: torch.dtype = torch.float32) -> ScanArgs:
         u, delta, z = (self.tokens(self.channels) for _ in range(3))
         A, B_scale, C_scale = (self.normal(self.channels, self.size, dtype=number) for _ in range(3))
@@ -58,8 +68,8 @@ class Sampler:
         return ScanArgs(u, delta, A, B, C, D, z, bias, B_scale, C_scale, state, self.starts(), softplus=True)
 
     def ssd(self) -> SSDArgs:
-        heads = 2 * self.groups
-        dt, A = torch.nn.functional.softplus(self.tokens(heads).float() - 3), -self.normal(heads).exp()
+        heads = self.heads * self.groups
+        dt, A = F.softplus(self.tokens(heads).float() - 3), -self.normal(heads).exp()
         B, C = (self.tokens(self.groups, self.size) for _ in range(2))
         state = self.normal(self.batch, heads, self.width, self.size)
         return SSDArgs(self.tokens(heads, self.width), dt, A, B, C, self.normal(heads), state, self.starts())
@@ -82,11 +92,62 @@ OPS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
 }
 
 
-def errors(name: str, args: Any, backend: Backend | None = None, gradients: bool = True) -> dict[str, float]:
-    """The relative error of each result and each gradient. A value that is not finite has an infinite one."""
+# The sizes of Mamba-130m, Mamba2-130m and SmolLM2-135M, for a Sampler. A GPU compiles other tiles for small ones.
+REAL_SIZES: dict[str, dict[str, Any]] = {
+    "selective_scan": {"groups": 1, "width": 1536, "size": 16},
+    "ssd": {"groups": 1, "heads": 24, "width": 64, "size": 128},
+    "causal_conv": {"groups": 1, "width": 1792, "size": 4},
+    "add_norm": {"groups": 1, "width": 768},
+    "attention": {"groups": 3, "heads": 3, "width": 64},
+    "loss": {"width": 768, "size": 50280},
+}
+
+
+def errors(
+    name: str, args: Any, backend: Backend | None = None, gradients: bool = True, against: Backend = "reference"
+) -> dict[str, float]:
+    """The relative error of each result and each gradient. A value that is not finite has an infinite one.
+
+    For a row that is too long to read a token at a time, `against="torch"` takes the torch path in float64.
+    """
     exact = type(args)(*(_double(a) if isinstance(a, Tensor) else a for a in args))
-    wanted, found = _run(name, exact, "reference", gradients), _run(name, args, backend, gradients)
-    return {key: relative_error(found[key], value) for key, value in wanted.items()}
+    return _compare(_run(name, args, backend, gradients), _run(name, exact, against, gradients))
+
+
+def attention_errors(
+    sampler: Sampler, segments: Segments, pattern: Pattern, cached: int = 0, gradients: bool = True
+) -> dict[str, float]:
+    """Like `errors`, for attention over `cached` earlier keys and the tokens of `segments`."""
+
+    def heads(tokens: int, count: int, width: int) -> Tensor:
+        return sampler.normal(segments.batch, tokens, count, width).to(sampler.dtype).transpose(1, 2)
+
+    features, keys = sampler.width * (2 if pattern.sinks else 1), cached + segments.length
+    inputs = {
+        "q": heads(segments.length, sampler.groups * sampler.heads, features),
+        "k": heads(keys, sampler.groups, features),
+        "v": heads(keys, sampler.groups, sampler.width),
+    }
+    leaves = {name: x.requires_grad_(gradients) for name, x in inputs.items()}
+    exact = {name: _double(x).requires_grad_(gradients) for name, x in inputs.items()}
+    found = attention(leaves["q"], leaves["k"], leaves["v"], segments, pattern)
+    wanted = attention_reference(exact["q"], exact["k"], exact["v"], segments.to(exact["q"].device), pattern)
+    return _compare(_with_gradients([found], leaves), _with_gradients([wanted], exact))
+
+
+def loss_errors(sampler: Sampler) -> dict[str, float]:
+    """Like `errors`, for the log-probabilities under a head with a vocabulary of `sampler.size`."""
+    head = nn.Linear(sampler.width, sampler.size, bias=False, device="meta")
+    head.weight = nn.Parameter((sampler.normal(sampler.size, sampler.width) / sampler.width**0.5).to(sampler.dtype))
+    hidden = sampler.tokens(sampler.width).requires_grad_()
+    targets = sampler.integers(sampler.size).masked_fill(sampler.starts(), IGNORE)
+    found = token_logprobs(hidden, head, targets, sampler.size)
+
+    leaves = {"hidden": hidden, "weight": head.weight}
+    exact = {name: _double(x).requires_grad_() for name, x in leaves.items()}
+    logits = F.linear(exact["hidden"], exact["weight"]).flatten(0, 1)
+    wanted = -F.cross_entropy(logits, targets.flatten().to(logits.device), reduction="none").view(targets.shape)
+    return _compare(_with_gradients([found], leaves), _with_gradients([wanted], exact))
 
 
 def relative_error(found: Tensor, wanted: Tensor) -> float:
@@ -94,12 +155,17 @@ def relative_error(found: Tensor, wanted: Tensor) -> float:
         return float("inf")
     if not wanted.numel():
         return 0.0
-    found, wanted = _double(found), _double(wanted)
+    wanted = _double(wanted)
+    found = _double(found).to(wanted.device)
     return float(((found - wanted).abs().max() / wanted.abs().max().clamp(min=1e-30)).nan_to_num(float("inf")))
 
 
+def _compare(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, float]:
+    return {key: relative_error(found[key], value) for key, value in wanted.items()}
+
+
 def _double(x: Tensor) -> Tensor:
-    x = x.detach().cpu()
+    x = x.detach() if x.is_cuda else x.detach().cpu()  # other accelerators may lack float64
     return x.to(torch.promote_types(x.dtype, torch.float64)) if x.is_floating_point() or x.is_complex() else x
 
 
@@ -108,8 +174,12 @@ def _run(name: str, args: Any, backend: Backend | None, gradients: bool) -> dict
     leaves = {
         f: a.detach().requires_grad_(gradients) for f, a in tensors.items() if a.is_floating_point() or a.is_complex()
     }
-    results = dict(zip(("output", "second output"), OPS[name](args._replace(**leaves), backend)))
-    if not gradients:
+    return _with_gradients(OPS[name](args._replace(**leaves), backend), leaves)
+
+
+def _with_gradients(outputs: Sequence[Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    results = dict(zip(("output", "second output"), outputs))
+    if not any(x.requires_grad for x in leaves.values()):
         return results
     random = torch.Generator().manual_seed(1)
     # Eighths are exact in every type, so that both runs are given the same gradients.

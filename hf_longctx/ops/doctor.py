@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from hf_longctx.ops.attention.op import attention
-from hf_longctx.ops.attention.reference import Pattern, reference
+from hf_longctx.ops.attention.reference import Pattern
 from hf_longctx.ops.attention.sdpa import has_flash
 from hf_longctx.ops.backend import choose
-from hf_longctx.ops.check import OPS, TOLERANCE, Sampler, errors, relative_error
+from hf_longctx.ops.check import REAL_SIZES, TOLERANCE, Sampler, attention_errors, errors, loss_errors
 from hf_longctx.segments import Segments
 
 _PACKAGES = ("hf_longctx", "torch", "transformers", "numba", "triton", "accelerate", "datasets", "peft", "trl")
+_SIZES = REAL_SIZES | {"loss": REAL_SIZES["loss"] | {"size": 8200}}  # the same tiles, without a gigabyte of float64
 
 
 def versions() -> dict[str, str | None]:
@@ -25,9 +25,7 @@ def versions() -> dict[str, str | None]:
 
 def diagnose(device: torch.device) -> dict[str, Any]:
     dtypes = (torch.float32, torch.bfloat16)
-    checks = [
-        _check(name, Sampler(device=device, dtype=dtype, width=32)) for name in (*OPS, "attention") for dtype in dtypes
-    ]
+    checks = [_check(name, Sampler(device=device, dtype=dtype, **_SIZES[name])) for name in _SIZES for dtype in dtypes]
     cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     name = {"cuda": torch.cuda.get_device_name, "cpu": lambda _: cpu}.get(device.type, str)(device)
     return {"versions": versions(), "device": name, "ops": checks, "ok": all(check["ok"] for check in checks)}
@@ -39,9 +37,11 @@ def _check(name: str, sampler: Sampler) -> dict[str, Any]:
         one_launch = has_flash(sampler.tokens(sampler.width))
         backend = "varlen" if one_launch else "sdpa"
         reason = "all documents in one launch" if one_launch else "one launch needs half precision on sm_80 or later"
+    elif name == "loss" and backend == "cpu":
+        backend = "torch"
     result = {"op": name, "dtype": str(sampler.dtype).removeprefix("torch."), "backend": backend, "reason": reason}
     try:
-        error = max(errors(name, getattr(sampler, name)()).values()) if name in OPS else _attention_error(sampler)
+        error = max(_errors(name, sampler).values())
     except Exception as fault:  # whatever a compiler or a driver raises is the finding
         return result | {"ok": False, "error": None, "fault": f"{type(fault).__name__}: {fault}"}
     if error <= TOLERANCE[sampler.dtype]:
@@ -49,9 +49,11 @@ def _check(name: str, sampler: Sampler) -> dict[str, Any]:
     return result | {"ok": False, "error": None, "fault": f"a relative error of {error:.1e}"}
 
 
-def _attention_error(sampler: Sampler) -> float:
-    qkv = [sampler.tokens(heads, sampler.width).transpose(1, 2) for heads in (4, 2, 2)]
-    segments, pattern = Segments(sampler.batch, sampler.length, sampler.starts()), Pattern(0.2)
-    q, k, v = (t.cpu().double() for t in qkv)
-    wanted = reference(q, k, v, segments.to(q.device), pattern)
-    return relative_error(attention(qkv[0], qkv[1], qkv[2], segments, pattern), wanted)
+def _errors(name: str, sampler: Sampler) -> dict[str, float]:
+    if name == "attention":
+        return attention_errors(sampler, Segments(sampler.batch, sampler.length, sampler.starts()), Pattern(0.125))
+    if name == "loss":
+        return loss_errors(sampler)
+    args = getattr(sampler, name)()
+    # A layer gives the scan no constant factors, and the kernel is built for the arguments that it gets.
+    return errors(name, args._replace(B_scale=None, C_scale=None) if name == "selective_scan" else args)

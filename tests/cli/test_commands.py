@@ -60,12 +60,13 @@ def test_the_decay_plot(cli):
 def test_doctor(cli, monkeypatch):
     report = cli("doctor --device cpu --json")
     assert report["ok"] and report["versions"]["torch"] == torch.__version__
-    assert {op["op"]: op["backend"] for op in report["ops"]} == dict.fromkeys(check.OPS, "cpu") | {"attention": "sdpa"}
+    backends = dict.fromkeys(check.OPS, "cpu") | {"attention": "sdpa", "loss": "torch"}
+    assert {op["op"]: op["backend"] for op in report["ops"]} == backends
     assert "Cannot use the device" in cli("doctor --device abacus", fails=True)
 
     from hf_longctx.ops.doctor import diagnose
 
-    monkeypatch.setattr("hf_longctx.ops.ssd.cpu._unpadded", lambda state, a: torch.zeros(2, 4, 32, 5))
+    monkeypatch.setattr("hf_longctx.ops.ssd.cpu._unpadded", lambda state, a: torch.zeros(2, 24, 64, 128))
     assert {op["op"] for op in diagnose(torch.device("cpu"))["ops"] if not op["ok"]} == {"ssd"}
 
 

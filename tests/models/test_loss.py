@@ -56,7 +56,8 @@ class Largest(TorchDispatchMode):
 
 def test_a_training_step_builds_nothing_that_is_square_or_as_wide_as_the_vocabulary():
     length = 2000
-    model, ids = tiny("hybrid", vocab_size=length).train(), tokens(1, length)
+    # On a GPU, torch's fused attention takes no heads of 6, and its fallback builds a document's square.
+    model, ids = tiny("hybrid", vocab_size=length, head_dim=8).train(), tokens(1, length)
     with Largest() as largest:
         model(ids, labels=ids, position_ids=torch.arange(length, device=DEVICE) % 700).loss.backward()
     assert length * 100 < largest.elements < length * 200
@@ -65,7 +66,8 @@ def test_a_training_step_builds_nothing_that_is_square_or_as_wide_as_the_vocabul
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bf16_follows_fp32(kind, autocast):
-    model, ids = tiny(kind, initializer_range=0.05).train(), tokens(2, 40)
+    """On a GPU, heads of 8 reach the variable-length attention kernel."""
+    model, ids = tiny(kind, initializer_range=0.05, head_dim=8).train(), tokens(2, 40)
     positions = torch.arange(40, device=DEVICE) % 25
     exact = model(ids, labels=ids, position_ids=positions).loss
     wanted = torch.cat([g.flatten() for g in gradients(model, exact).values()])
