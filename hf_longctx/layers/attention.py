@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_longctx.layers import rope
 from hf_longctx.layers.contract import Context, State, output_projection
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.norm import Norm
+from hf_longctx.ops.attention.decode import decode_in_place
 from hf_longctx.ops.attention.op import attention
 from hf_longctx.ops.attention.reference import Pattern, reference
 from hf_longctx.segments import Segments, take
@@ -42,19 +42,18 @@ class Attention(nn.Module):
             mixed, new_state["conv"] = self.conv1d(torch.cat([q, k, v], -1), context, state.get("conv"))
             q, k, v = mixed.split([q.shape[-1], k.shape[-1], v.shape[-1]], -1)
         q, k, v = self._heads(q, self.q_norm), self._heads(k, self.k_norm), self._heads(v)
-        q, k = self._rotate(q, k, context.rotation, pattern)
+        q, k = self._rotate(q, k, context, pattern)
         if context.split is not None:
             (q, k, v), segments = context.split.by_heads(q, k, v), context.split.whole
 
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, length, d)
-        if state:
-            k, v = torch.cat([state["keys"], k], 2), torch.cat([state["values"], v], 2)
-        implementation = self.config._attn_implementation or "sdpa"
-        if implementation == "eager":
-            out = reference(q, k, v, segments, pattern)
+        if context.in_place:
+            out = decode_in_place(q, k, v, state["keys"], state["values"], segments, pattern)
         else:
-            out = attention(q, k, v, segments, pattern, None if implementation == "sdpa" else self._flash)
-        new_state["keys"], new_state["values"] = (_still_visible(t, segments, pattern) for t in (k, v))
+            if state:
+                k, v = torch.cat([state["keys"], k], 2), torch.cat([state["values"], v], 2)
+            out = self._attend(q, k, v, segments, pattern)
+            new_state["keys"], new_state["values"] = (_still_visible(t, segments, pattern) for t in (k, v))
         out = out.transpose(1, 2)
         if context.split is not None:
             out = context.split.by_tokens(out, self.config.num_attention_heads)
@@ -65,14 +64,20 @@ class Attention(nn.Module):
         heads = x.unflatten(2, (-1, self.head_dim))
         return heads if norm is None else norm(heads.flatten(1, 2))[0].view(heads.shape).to(x.dtype)
 
-    def _rotate(self, q: Tensor, k: Tensor, rotation: rope.Rotation | None, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    def _rotate(self, q: Tensor, k: Tensor, context: Context, pattern: Pattern) -> tuple[Tensor, Tensor]:
+        rotation = context.rotation
         near = (q, k) if rotation is None else (rotation.apply(q), rotation.apply(k))
         if not pattern.sinks:
             return near
-        if rotation is not None:  # a sink beyond the window is scored as if it were one window away
-            q = rope.rotation(self.config, torch.tensor([[pattern.window]])).apply(q)
-            k = rope.rotation(self.config, torch.tensor([[0]])).apply(k)
+        if context.sink_rotations is not None:
+            q, k = context.sink_rotations[0].apply(q), context.sink_rotations[1].apply(k)
         return torch.cat([near[0], q], -1), torch.cat([near[1], k], -1)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pattern) -> Tensor:
+        implementation = self.config._attn_implementation or "sdpa"
+        if implementation == "eager":
+            return reference(q, k, v, segments, pattern)
+        return attention(q, k, v, segments, pattern, None if implementation == "sdpa" else self._flash)
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, pattern: Pattern) -> Tensor:
         """The flash attention that the user chose, in its variable-length form."""

@@ -1,12 +1,13 @@
 """What every sequence mixer takes and returns.
 
 `mixer(hidden, context, state)` returns `(output, new_state)`, all differentiable, and changes none of its
-arguments. Packing, chunked prefill and decoding are therefore one code path.
+arguments. Packing, chunked prefill and decoding are therefore one code path. The exception is a step on the static
+cache: there attention writes into the keys and values that it is given, and leaves them out of its new state.
 """
 
 import functools
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
@@ -26,10 +27,12 @@ class Context:
     segments: Segments
     rotation: Rotation | None
     split: Split | None = None  # if this rank holds only a stretch of the rows
+    sink_rotations: tuple[Rotation, Rotation] | None = None  # of the queries and the keys
+    in_place: bool = False  # a step on the static cache
 
     def to(self, device: torch.device) -> "Context":
         segments = self.segments.to(device)
-        return self if segments is self.segments else Context(segments, self.rotation, self.split)
+        return self if segments is self.segments else replace(self, segments=segments)
 
     def is_cpu_step(self, state: State, weight: Tensor) -> bool:
         """Whether this is plain decoding on a CPU, which has kernels of its own."""

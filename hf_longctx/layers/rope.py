@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
+Frequencies = tuple[Tensor, float]  # the angle per position of each pair, and the factor on cos and sin
+
 
 class Rotation(NamedTuple):
     cos: Tensor  # (batch, length, 1, pairs)
@@ -26,12 +28,28 @@ class Rotation(NamedTuple):
 
 def rotation(config: "BackboneConfig", positions: Tensor, lengths: Tensor | None = None) -> Rotation:
     """`positions` is (batch, length). `lengths`, like it, is the length that each token's frequencies are for."""
-    inverse, scale = frequencies(config, lengths)
+    return rotation_by(frequencies(config, lengths), positions)
+
+
+def rotation_by(given: Frequencies, positions: Tensor) -> Rotation:
+    inverse, scale = given
     angles = (positions[..., None].float() * inverse.to(positions.device))[:, :, None]
     return Rotation(angles.cos() * scale, angles.sin() * scale)
 
 
-def frequencies(config: "BackboneConfig", lengths: Tensor | None = None) -> tuple[Tensor, float]:
+def sink_rotations(given: Frequencies, window: int, device: torch.device) -> tuple[Rotation, Rotation]:
+    """Those of the queries and of the keys, under which a sink is scored as if it were one window away."""
+    away = torch.full((1, 1), window, device=device)
+    return rotation_by(given, away), rotation_by(given, torch.zeros_like(away))
+
+
+def frequencies_on(device: torch.device, config: "BackboneConfig") -> Frequencies:
+    """Those that hold at the trained length. They are computed on the host, so every device has the same bits."""
+    inverse, scale = frequencies(config)
+    return inverse.to(device), scale
+
+
+def frequencies(config: "BackboneConfig", lengths: Tensor | None = None) -> Frequencies:
     """The angle per position of each pair, (*lengths.shape, pairs), and the factor on cos and sin.
 
     The scaled ones are transformers' own: at long positions, one differing bit would show in the logits.

@@ -21,6 +21,7 @@ from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybri
 from hf_longctx.models.init import initialise
 from hf_longctx.models.publishing import Publishing
 from hf_longctx.models.rope_length import rope_lengths
+from hf_longctx.models.static_cache import Buffers, StaticStateCache
 from hf_longctx.ops.tensors import widen
 from hf_longctx.segments import Layout, read_layout
 
@@ -88,7 +89,8 @@ class Backbone(BaseModel):
         if cache is None and (config.use_cache and not self.training if use_cache is None else use_cache):
             cache = DynamicCache()
 
-        states, progress = caching.read(cache, len(self.layers))
+        buffers = cache.for_input(inputs) if isinstance(cache, StaticStateCache) else None
+        states, progress = caching.read(cache, len(self.layers)) if buffers is None else buffers.read()
         if progress.position is not None and len(progress.position) != len(inputs):
             raise ValueError(f"The cache holds {len(progress.position)} rows, and the input {len(inputs)}.")
         boundaries = attention_mask, position_ids, seq_idx, cu_seq_lens_q
@@ -97,30 +99,41 @@ class Backbone(BaseModel):
         lengths = rope_lengths(config, layout, progress.position, prompt_lengths)
         if lengths is not None and progress.rope_length is not None and (lengths[:, 0] != progress.rope_length).any():
             states = self._refill(progress, lengths[:, :1])
-        if cache is not None:
+        if cache is not None and buffers is None:
             progress = _advance(progress, layout, inputs, lengths)
 
-        hidden, context = self.enter(inputs, layout, lengths)
+        hidden, context = self.enter(inputs, layout, lengths, buffers)
         record = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         recorded = []
         for index, layer in enumerate(self.layers):
             if record:
                 recorded.append(layout.restore(hidden))
             hidden, state = layer(hidden, context, states[index])
-            if cache is not None:
+            if buffers is not None:
+                buffers.write(index, state)
+            elif cache is not None:
                 caching.write(cache, index, state, progress)
             states[index] = state = {}  # free both states before the next layer runs
+        if buffers is not None:
+            buffers.advance(layout)
 
         hidden = layout.restore(self.leave(hidden))
         hidden_states = (*recorded, hidden) if record else None
         return BaseModelOutputWithPast(last_hidden_state=hidden, hidden_states=hidden_states, **{CACHE: cache})
 
-    def enter(self, inputs: Tensor, layout: Layout, lengths: Tensor | None) -> tuple[Tensor, Context]:
+    def enter(
+        self, inputs: Tensor, layout: Layout, lengths: Tensor | None, buffers: Buffers | None = None
+    ) -> tuple[Tensor, Context]:
         """The residual stream and the context that the first layer takes."""
-        config = self.config
+        config, context = self.config, Context(layout.segments, None, in_place=buffers is not None)
+        if config.uses_rope:
+            held = None if buffers is None else buffers.frequencies  # a copy from the host would stall a step
+            context.rotation = rope.rotation_by(held or rope.frequencies(config, lengths), layout.positions)
+            if config.sink_tokens and config.sliding_window:
+                plain = held or rope.frequencies(config)
+                context.sink_rotations = rope.sink_rotations(plain, config.sliding_window, inputs.device)
         hidden = inputs if config.embedding_multiplier == 1 else inputs * config.embedding_multiplier
-        rotation = rope.rotation(config, layout.positions, lengths) if config.uses_rope else None
-        return widen(hidden) if config.residual_in_fp32 else hidden, Context(layout.segments, rotation)
+        return widen(hidden) if config.residual_in_fp32 else hidden, context
 
     def leave(self, residual: Tensor) -> Tensor:
         """The last hidden state, from the last layer's residual stream."""

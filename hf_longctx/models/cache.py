@@ -103,7 +103,7 @@ def read(cache: Cache | None, layers: int) -> tuple[list[State], Progress]:
     if cache is not None:
         if not isinstance(cache, DynamicCache) or cache.offloading:
             kind = "An offloaded cache" if getattr(cache, "offloading", False) else type(cache).__name__
-            raise InputError(f"{kind} is not supported. Use the default DynamicCache.")
+            raise InputError(f"{kind} is not supported. Use DynamicCache, or cache_implementation='static'.")
         if any(layer.is_initialized for layer in cache.layers):
             raise InputError("This cache was filled by another model.")
     return [{} for _ in range(layers)], Progress()

@@ -1,18 +1,19 @@
 """The language-model head of both families."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import MODEL_MAPPING
+from transformers import MODEL_MAPPING, CompileConfig
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
 from hf_longctx.compat import CACHE
 from hf_longctx.messages import InputError
-from hf_longctx.models import pieces
+from hf_longctx.models import graphed, pieces
 from hf_longctx.models.backbone import BaseModel
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.generation import LongCtxGenerationMixin
@@ -101,6 +102,12 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         return CausalLMOutputWithPast(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE: outputs.get(CACHE)}
         )
+
+    def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
+        """What `generate` decodes with on the static cache. Capturing a CUDA graph spares the wait for a compiler."""
+        if compile_config is not None:
+            return super().get_compiled_call(compile_config)
+        return graphed.GraphedSteps(self) if graphed.can_capture(self) else self.__call__
 
 
 def _mean_loss(logprob: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:

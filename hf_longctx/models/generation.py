@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria
 from transformers.generation.configuration_utils import GenerationMode
@@ -10,6 +11,7 @@ from hf_longctx.compat import CACHE, CACHE_NAMES
 from hf_longctx.layers.rope import fixed_up_to
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.static_cache import StaticStateCache
 
 
 class LongCtxGenerationMixin(GenerationMixin):
@@ -23,12 +25,22 @@ class LongCtxGenerationMixin(GenerationMixin):
         return super().generate(*args, **kwargs)
 
     def _validate_generation_mode(self, mode: GenerationMode, config: GenerationConfig, *args: Any) -> None:
-        if config.cache_implementation not in (None, "dynamic", "dynamic_full"):
-            raise InputError(f"cache_implementation={config.cache_implementation!r} is not supported. Leave it unset.")
+        if config.cache_implementation not in (None, "dynamic", "dynamic_full", "static"):
+            chosen = f"cache_implementation={config.cache_implementation!r}"
+            raise InputError(f"{chosen} is not supported. Use 'static', or leave it unset.")
         rolls_back = mode == GenerationMode.ASSISTED_GENERATION or config.is_assistant
-        if rolls_back and (obstacle := _rollback_obstacle(self.config)):
+        if rolls_back and (obstacle := _rollback_obstacle(self.config, config)):
             raise InputError(f"Assisted and prompt-lookup decoding roll the cache back, which {obstacle} rules out.")
         super()._validate_generation_mode(mode, config, *args)
+
+    def _prepare_static_cache(self, *, max_cache_len: int, **_: Any) -> StaticStateCache:
+        return StaticStateCache(self.config, max_cache_len)
+
+    def create_masks_for_generate(self, attention_mask: Tensor | None, inputs_embeds: Tensor, **_: Any) -> Any:
+        """The static cache's mask: only the new tokens' columns, so that every step has the same shape."""
+        if attention_mask is None:
+            return None
+        return attention_mask[:, -inputs_embeds.shape[1] :].clone(memory_format=torch.contiguous_format)
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         """transformers warns past `max_position_embeddings`, which is not where each of our models ends."""
@@ -72,10 +84,14 @@ class LongCtxGenerationMixin(GenerationMixin):
             ids = input_ids if embedded else input_ids[:, part]
             inputs = self.prepare_inputs_for_generation(ids, is_first_iteration=is_first_iteration, **chunk)
             outputs = self(**inputs, return_dict=True)
+        if isinstance(cache, StaticStateCache):
+            cache.fix(generation_config.max_length - input_ids.shape[1])
         return outputs
 
 
-def _rollback_obstacle(config: BackboneConfig) -> str | None:
+def _rollback_obstacle(config: BackboneConfig, generation: GenerationConfig) -> str | None:
+    if generation.cache_implementation == "static":
+        return "a static cache"
     if set(config.mixers) != {"attention"} or config.attention_conv_kernel:
         return "a recurrent state"
     if config.sliding_window is not None:

@@ -133,7 +133,10 @@ def test_assisted_decoding_on_a_plain_decoder():
         ("hybrid", {"prompt_lookup_num_tokens": 3}, "a recurrent state"),
         ("lm_infinite", {"prompt_lookup_num_tokens": 3}, "a sliding window"),
         ("dynamic", {"prompt_lookup_num_tokens": 3}, "depends on length"),
-        ("mamba2", {"cache_implementation": "static"}, "'static' is not supported"),
+        ("mamba2", {"cache_implementation": "offloaded"}, "'offloaded' is not supported"),
+        ("longrope", {"cache_implementation": "static"}, "'longrope' changes them"),
+        ("dynamic", {"cache_implementation": "static"}, "'dynamic' changes them"),
+        ("decoder", {"cache_implementation": "static", "prompt_lookup_num_tokens": 3}, "a static cache"),
         ("decoder", {"prefill_chunk_size": 4, "use_cache": False}, "needs use_cache"),
     ],
 )

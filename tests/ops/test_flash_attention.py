@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_longctx.ops.attention import op, varlen
+from hf_longctx.ops.attention import flash, op, varlen
 from hf_longctx.ops.attention.decode import decode_in_place
 from hf_longctx.ops.attention.op import attention
 from hf_longctx.ops.attention.reference import Pattern, reference
@@ -79,8 +79,11 @@ def test_decoding_neither_masks_nor_copies_the_keys(pattern, layout, kv_heads, d
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("pattern", [Pattern(0.125), Pattern(0.125, 7), Pattern(0.125, 7, 3)])
-def test_decoding_in_place(pattern):
+def test_decoding_in_place(pattern, compiled):
+    torch.compiler.reset()
+    step = torch.compile(decode_in_place, fullgraph=True, backend="aot_eager") if compiled else decode_in_place
     (q, k, v), _ = case(pattern, 30, 0, "whole")
     starts = torch.zeros(3, 30, dtype=torch.bool, device=DEVICE)
     starts[1, 4] = starts[2, 18] = True
@@ -88,7 +91,7 @@ def test_decoding_in_place(pattern):
     keys, values = (t.new_zeros(3, 2, slots, t.shape[3]) for t in (k, v))
     found, past = [], torch.zeros(3, dtype=torch.long, device=DEVICE)
     for *token, start in zip(q.split(1, 2), k.split(1, 2), v.split(1, 2), starts.split(1, 1)):
-        found.append(decode_in_place(*token, keys, values, Segments(3, 1, start, past=past), pattern))
+        found.append(step(*token, keys, values, Segments(3, 1, start, past=past), pattern))
         past = past * ~start[:, 0] + 1
     wanted = reference(q.double(), k.double(), v.double(), Segments(3, 30, starts), pattern)
     close(torch.cat(found, 2), wanted, TOLERANCES[DTYPE])
@@ -96,8 +99,8 @@ def test_decoding_in_place(pattern):
 
 @pytest.mark.parametrize(("pattern", "launches"), list(zip(PATTERNS, [1, 1, 3])))
 def test_launches_do_not_grow_with_the_documents(pattern, launches, monkeypatch):
-    calls, forward = [], varlen.flash.forward
-    monkeypatch.setattr(varlen.flash, "forward", lambda *args: calls.append(args[1].shape[1]) or forward(*args))
+    calls, forward = [], flash.forward
+    monkeypatch.setattr(flash, "forward", lambda *args: calls.append(args[1].shape[1]) or forward(*args))
     qkv, segments = case(pattern, 400, 100, "packed")
     attention(*qkv, segments, pattern)
     assert calls == [2] * launches  # each with the two key heads as they are

@@ -113,8 +113,8 @@ def _visible(document: _Span, pattern: Pattern) -> list[_Span]:
 
 def _as_tokens(q: Tensor, k: Tensor) -> Tensor:
     """(batch, heads, 1, d) → (batch, kv_heads, group, d)."""
-    return q[:, :, 0].unflatten(1, (k.shape[1], -1))
+    return q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
 
 
 def _as_heads(out: Tensor) -> Tensor:
-    return out.flatten(1, 2)[:, :, None]
+    return out.reshape(out.shape[0], -1, 1, out.shape[3])

@@ -1,0 +1,182 @@
+"""The cache behind `cache_implementation="static"`: buffers of fixed shape, which a decoding step updates in place.
+
+It reads a prompt as the ordinary cache does, and `fix` then moves the states into the buffers. Anything that is not
+a step, such as a further prompt, first moves them back. So only the step itself has code of its own.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from hf_longctx.layers import rope
+from hf_longctx.layers.contract import State
+from hf_longctx.messages import InputError
+from hf_longctx.models.cache import Progress, StateLayer
+from hf_longctx.models.config import BackboneConfig
+from hf_longctx.ops.attention.decode import slot_of
+from hf_longctx.ops.attention.reference import Pattern
+from hf_longctx.segments import Layout, take
+
+_PER_TOKEN = ("keys", "values")
+ROOM_STEP = 256  # room comes in multiples of this, so that similar lengths share a shape
+
+
+@dataclass
+class Buffers:
+    """What a step reads and writes, all on the device."""
+
+    states: list[State]  # keys and values are (batch, kv_heads, slots, d), in the order of `slot_of`
+    seen: Tensor  # () columns so far, padding included
+    position: Tensor  # (batch,) of the next token
+    past: Tensor  # (batch,) tokens of the open document
+    frequencies: rope.Frequencies | None
+    room: int  # the columns that fit
+
+    def read(self) -> tuple[list[State], Progress]:
+        return list(self.states), Progress(position=self.position, past=self.past)
+
+    def write(self, index: int, state: State) -> None:
+        """Store a layer's recurrent states. Attention has written its keys and values already."""
+        for name, value in state.items():
+            self.states[index][name].copy_(value)
+
+    def advance(self, layout: Layout) -> None:
+        """Count the step, once every layer has run."""
+        segments, position = layout.segments, layout.positions[:, 0] + 1
+        if segments.starts is not None:
+            self.past.masked_fill_(segments.starts[:, 0], 0)
+        if segments.lengths is not None:  # a row's token may be padding
+            position = torch.where(segments.lengths > 0, position, self.position)
+        self.past.add_(1 if segments.lengths is None else segments.lengths)
+        self.position.copy_(position)
+        self.seen.add_(1)
+
+    def per_row(self) -> list[Tensor]:
+        return [self.position, self.past, *(t for state in self.states for t in state.values())]
+
+
+class StaticStateCache(DynamicCache):
+    """While `buffers` is set, that holds the states and `layers` is empty."""
+
+    is_compileable = True
+    is_croppable = False  # or `generate` would run steps ahead, and crop after each
+
+    def __init__(self, config: BackboneConfig, max_length: int) -> None:
+        if rope.fixed_up_to(config) is not None:
+            raise InputError(
+                f"The static cache needs fixed RoPE frequencies, and {config.rope['rope_type']!r} changes them with "
+                "the length. Leave cache_implementation unset, or extend the model with 'yarn'."
+            )
+        super().__init__()
+        self.config, self.max_length = config, max_length
+        self.buffers: Buffers | None = None
+
+    def __len__(self) -> int:
+        return self.config.num_hidden_layers
+
+    @property
+    def is_linear(self) -> list[bool]:
+        """Were it true throughout, `generate` would not ask the model for a mask of fixed shape."""
+        return [False] * len(self)
+
+    def for_input(self, inputs: Tensor) -> Buffers | None:
+        """The buffers, if `inputs` is a step that can use them. Otherwise the states are left in `layers`."""
+        if inputs.shape[1] > 1 or torch.is_grad_enabled():
+            self.release()
+        elif self.buffers is not None and not _is_recording(inputs):
+            self.fix(1)
+        return self.buffers
+
+    def fix(self, more: int) -> None:
+        """Move the states into buffers with room for `more` further tokens, unless they are in such already."""
+        seen = self.get_seq_length()
+        if self.buffers is not None and seen + more <= self.buffers.room:
+            return
+        self.release()
+        room = -(-max(seen + more, self.max_length) // ROOM_STEP) * ROOM_STEP
+        position, past = self.layers[0].progress.position, self.layers[0].progress.past
+        past = torch.full_like(position, seen) if past is None else past.clone()
+        states = []
+        for index in range(len(self.layers)):  # one at a time, so that only one layer is ever held twice
+            state, pattern = self.layers.pop(0).state, self.config.attention_pattern(index)
+            states.append(
+                {
+                    name: _to_slots(t.detach(), past, pattern, room) if name in _PER_TOKEN else _own(t)
+                    for name, t in state.items()
+                }
+            )
+        frequencies = rope.frequencies_on(position.device, self.config) if self.config.uses_rope else None
+        self.buffers = Buffers(states, position.new_full((), seen), _own(position), past, frequencies, room)
+        for tensor in (self.buffers.seen, *self.buffers.per_row()):
+            torch._dynamo.mark_static_address(tensor, guard=False)  # lets torch.compile's CUDA graphs write to it
+
+    def release(self) -> None:
+        """Move the states back into the ordinary form."""
+        if self.buffers is None:
+            return
+        seen, buffers, self.buffers = self.get_seq_length(), self.buffers, None
+        progress = Progress(seen, buffers.position, None if bool((buffers.past == seen).all()) else buffers.past)
+        for index, state in enumerate(buffers.states):
+            for name in state.keys() & _PER_TOKEN:
+                state[name] = _from_slots(state[name], buffers.past, self.config.attention_pattern(index), seen)
+            self.layers.append(StateLayer(state, Progress(seen) if index else progress))
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return super().get_seq_length(layer_idx) if self.buffers is None else int(self.buffers.seen)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.buffers is None:
+            super().reorder_cache(beam_idx)
+        else:
+            for tensor in self.buffers.per_row():
+                tensor.copy_(tensor[beam_idx.to(tensor.device)])
+
+    def reset(self) -> None:
+        self.buffers = None
+        self.layers.clear()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.release()
+        super().crop(tokens_to_remove)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.release()
+        super().batch_select_indices(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.release()
+        super().batch_repeat_interleave(repeats)
+
+
+def _is_recording(x: Tensor) -> bool:
+    """Whether a graph is being traced or captured, which rules out reading the device."""
+    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _own(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _to_slots(x: Tensor, past: Tensor, pattern: Pattern, room: int) -> Tensor:
+    """Right-aligned keys or values, (batch, kv_heads, kept, d), as a buffer. Unused slots repeat used ones."""
+    past, kept = past.to(x.device)[:, None], x.shape[2]
+    slots = room if pattern.window is None else min(room, pattern.sinks + pattern.window)
+    if kept == 0:  # a window of one token
+        return x.new_zeros(*x.shape[:2], slots, x.shape[3])
+    slot = torch.arange(slots, device=x.device)
+    column = kept - past.clamp(max=kept) + slot
+    if pattern.window is not None:  # a slot of the ring holds the latest token that falls on it
+        column = torch.where(slot < pattern.sinks, column, kept - 1 - (past - 1 - slot) % pattern.window)
+    return take(x, column.clamp(0, kept - 1), dim=2)
+
+
+def _from_slots(x: Tensor, past: Tensor, pattern: Pattern, seen: int) -> Tensor:
+    """The inverse of `_to_slots`."""
+    past = past.to(x.device)[:, None]
+    kept = seen if pattern.window is None else min(seen, pattern.sinks + pattern.window - 1)
+    behind = torch.arange(kept, 0, -1, device=x.device)
+    place = past.clamp(max=kept) - behind  # among the row's kept tokens
+    token = torch.where(place < pattern.sinks, place, past - behind)
+    return take(x, slot_of(token.clamp(min=0), pattern), dim=2)
