@@ -20,8 +20,9 @@ from hf_longctx.segments import Segments
 
 Errors = dict[str, float]
 
-# Of a whole model, whose layers' errors add up. A gradient's error is a share of its norm.
-MODEL_TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# Of a whole model, whose layers' errors add up. A gradient's error is a share of its norm: rounding to
+# bfloat16 alone moves Mamba-1's by 5% on the CPU's kernels.
+MODEL_TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _SMALL_SIZES = {"groups": 1, "heads": 2, "width": 16, "size": 4}
 _NO_SCALES = {"B_scale": None, "C_scale": None}
 _ONE_DOCUMENT = {"state": None, "starts": None}

@@ -1,5 +1,7 @@
 """The log-probability of each target token, without a length × vocabulary matrix."""
 
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -7,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from hf_longctx.ops import backend as backends
 from hf_longctx.ops.tensors import widen
 
 IGNORE = -100  # the label of a token that is not predicted
 
-# Logits held at a time. A GPU needs tall chunks to stay busy.
+# Logits held at a time, counted in float32. A GPU needs tall chunks to stay busy.
 CPU_CHUNK_BYTES = 64 << 20
 CHUNK_BYTES = 512 << 20
 
@@ -54,13 +57,34 @@ def _chunks(targets: Tensor, rows: int) -> tuple[Tensor, ...]:
     return (targets != IGNORE).nonzero()[:, 0].split(rows)
 
 
+def _kernels(hidden: Tensor) -> ModuleType | None:
+    """Triton's, if it is the backend for these states. It loads on first use."""
+    on_triton = backends.choose(hidden.device, hidden.dtype).backend == "triton"
+    return importlib.import_module("hf_longctx.ops.gpu.softmax") if on_triton else None
+
+
+def _check_targets(targets: Tensor, vocab_size: int) -> None:
+    """The kernels do no bounds checks."""
+    outside = (targets != IGNORE) & ((targets < 0) | (targets >= vocab_size))
+    if outside.any():
+        raise ValueError(
+            f"A label is {int(targets[outside][0])}, but each must be {IGNORE} or from 0 to {vocab_size - 1}."
+        )
+
+
 @torch.library.custom_op("hf_longctx::linear_logprobs", mutates_args=())
 def _linear_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """Also returns each token's log-sum-exp, which turns its logits into probabilities in backward."""
     logprobs, normalisers = (t.zero_() for t in _outputs(hidden))
     buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    if kernels := _kernels(hidden):
+        _check_targets(targets, len(weight))
     for index in _chunks(targets, rows):
-        logits = widen(torch.mm(hidden[index], weight.T, out=buffer[: len(index)]))
+        logits = torch.mm(hidden[index], weight.T, out=buffer[: len(index)])
+        if kernels:
+            kernels.read_logits(logits, index, targets, logprobs, normalisers)
+            continue
+        logits = widen(logits)
         chosen, top = logits.gather(1, targets[index, None])[:, 0], logits.amax(1)
         normalisers[index] = normaliser = logits.sub_(top[:, None]).exp_().sum(1).log() + top
         logprobs[index] = chosen - normaliser
@@ -74,17 +98,32 @@ def _backward(
     d_hidden = hidden.new_zeros(hidden.shape)
     d_weight = weight.new_zeros(weight.shape if train_head else 0, dtype=grad.dtype)
     buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    into_gradient = kernels.into_gradient if (kernels := _kernels(hidden)) else _into_gradient
     for index in _chunks(targets, rows):
-        states, scale = hidden[index], -grad[index, None]
-        error = widen(torch.mm(states, weight.T, out=buffer[: len(index)])).sub_(normalisers[index, None]).exp_()
-        error[torch.arange(len(index), device=index.device), targets[index]] -= 1  # probabilities less the one-hot
-        error = error.mul_(scale).to(weight.dtype)
-        d_hidden[index] = error @ weight
-        if train_head and error.dtype == d_weight.dtype:
-            d_weight.addmm_(error.T, states)
-        elif train_head:
-            d_weight += error.T @ states  # summed in float32
+        states = hidden[index]
+        logits = torch.mm(states, weight.T, out=buffer[: len(index)])
+        d_logits = into_gradient(logits, index, targets, grad, normalisers)
+        d_hidden[index] = d_logits @ weight
+        if train_head:
+            _add_product(d_weight, d_logits.T, states)
     return d_hidden, d_weight.to(weight.dtype)
+
+
+def _into_gradient(logits: Tensor, index: Tensor, targets: Tensor, grad: Tensor, normalisers: Tensor) -> Tensor:
+    """The gradient of the logits of the tokens at `index`, which may overwrite them."""
+    error = widen(logits).sub_(normalisers[index, None]).exp_()
+    error[torch.arange(len(index), device=index.device), targets[index]] -= 1  # probabilities less the one-hot
+    return error.mul_(-grad[index, None]).to(logits.dtype)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add `a @ b` to `total`, which is float32 where they are in half precision."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif a.numel() and a.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(a.device)[0] >= 8:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)  # with no rounded product in between
+    else:
+        total += a @ b
 
 
 def _outputs(hidden: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -73,7 +73,7 @@ def training_bytes(model: Any, length: int, source_length: int, setup: Setup) ->
 
 
 def host_bytes(config: Any, length: int, setup: Setup) -> int:
-    """The checkpoints that one device offloads."""
+    """The checkpoints that one device offloads. Rounding up their last blocks adds a few MiB to each."""
     tokens = -(-length // setup.sequence_parallel_size)
     return _stream(config, setup) * config.num_hidden_layers * tokens if setup.offload else 0
 
@@ -108,7 +108,9 @@ def _ours(config: Any, length: int, _: int, setup: Setup) -> tuple[int, int]:
 
     logits = min(4 * config.vocab_size * tokens, CPU_CHUNK_BYTES if setup.on_cpu else CHUNK_BYTES)
     head = config.vocab_size * config.hidden_size * (4 + setup.itemsize) * (not setup.lora_rank)
-    loss = logits * (1 if setup.itemsize == 4 else 2) + head + 4 * stream * tokens
+    if setup.itemsize < 4:  # a CPU also holds them in float32, and a GPU's kernels work on them as they are
+        logits = 2 * logits if setup.on_cpu else logits // 2
+    loss = logits + head + 4 * stream * tokens
     bookkeeping = length * 48 + (tokens * config.rotary_dim * 4 if config.uses_rope else 0)  # ids, labels and rotations
     return kept + bookkeeping, max(layer * tokens, loss)
 
