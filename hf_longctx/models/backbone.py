@@ -19,6 +19,7 @@ from hf_longctx.models import cache as caching
 from hf_longctx.models.cache import Progress
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.init import initialise
+from hf_longctx.models.offload import Offloading
 from hf_longctx.models.publishing import Publishing
 from hf_longctx.models.rope_length import rope_lengths
 from hf_longctx.models.static_cache import Buffers, StaticStateCache
@@ -26,7 +27,7 @@ from hf_longctx.ops.tensors import widen
 from hf_longctx.segments import Layout, read_layout
 
 
-class BaseModel(Publishing, PreTrainedModel):
+class BaseModel(Offloading, Publishing, PreTrainedModel):
     config: BackboneConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
