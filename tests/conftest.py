@@ -9,6 +9,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
     torch.set_num_threads(1)
+# Tests that compare training steps need float32, on a GPU too.
+os.environ.setdefault("ACCELERATE_MIXED_PRECISION", "no")
 
 try:
     from hypothesis import HealthCheck, settings

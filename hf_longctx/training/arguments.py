@@ -1,9 +1,11 @@
 """Training arguments with defaults that suit long rows."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
 from hf_longctx.compat import CHECKPOINTING
@@ -12,14 +14,24 @@ from hf_longctx.messages import InputError
 LONG_ROW_OPTIONS = ("offload_checkpoints", "chunk_size", "carry_state", "sequence_parallel_size")
 
 
+def default_bf16(arguments: dict[str, Any]) -> bool:
+    """Whether a run with these training arguments gets bfloat16 mixed precision, if it does not set `bf16`."""
+    chosen_elsewhere = arguments["fp16"] or arguments["deepspeed"] or "ACCELERATE_MIXED_PRECISION" in os.environ
+    if chosen_elsewhere or arguments["use_cpu"] or parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return False
+    return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability()[0] >= 8
+
+
 @dataclass
 class LongCtxTrainingArguments(TrainingArguments):
-    """transformers' own, with one row per batch, gradient checkpointing on, and the options of docs/scale.md."""
+    """transformers' own, with the options of docs/scale.md and other defaults: one row per batch, gradient
+    checkpointing, and bfloat16 mixed precision on a GPU that has it."""
 
     per_device_train_batch_size: int = field(default=1, metadata={"help": "Rows per device in a training batch."})
     per_device_eval_batch_size: int = field(default=1, metadata={"help": "Rows per device in an evaluation batch."})
     gradient_checkpointing: bool | None = field(default=None, metadata={"help": "Recompute layers in backward."})
     logging_steps: float = field(default=10, metadata={"help": "Steps between log lines."})
+    bf16: bool | None = field(default=None, metadata={"help": "Mixed precision. Default: on a GPU of sm_80 or later."})
 
     offload_checkpoints: bool = field(default=False, metadata={"help": "Keep the layers' inputs in host memory."})
     chunk_size: int | None = field(default=None, metadata={"help": "Train on a row this many tokens at a time."})
@@ -27,6 +39,8 @@ class LongCtxTrainingArguments(TrainingArguments):
     sequence_parallel_size: int = field(default=1, metadata={"help": "Ranks that share each row."})
 
     def __post_init__(self) -> None:
+        if self.bf16 is None:
+            self.bf16 = default_bf16(vars(self))
         given = [on for on in (self.gradient_checkpointing, getattr(self, CHECKPOINTING)) if on is not None]
         self.gradient_checkpointing = None
         setattr(self, CHECKPOINTING, all(given))

@@ -34,7 +34,7 @@ def dpo_arguments(stage: Stage) -> DPOConfig:
     if usual.chunk_size or usual.carry_state or usual.sequence_parallel_size > 1:
         say_once("DPO reads each pair whole, so chunk_size, carry_state and sequence_parallel_size do not apply to it.")
     shared = {name: value for name, value in stage.arguments.items() if name not in LONG_ROW_OPTIONS}
-    shared |= {"gradient_checkpointing": None, "logging_first_step": True}
+    shared |= {"gradient_checkpointing": None, "logging_first_step": True, "bf16": usual.bf16}
     shared |= {
         name: getattr(usual, name) for name in (CHECKPOINTING, f"{CHECKPOINTING}_kwargs", "dataloader_pin_memory")
     }

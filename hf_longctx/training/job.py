@@ -23,7 +23,7 @@ from hf_longctx.training.lora import add_lora, lora_config
 from hf_longctx.training.prepare import Outline, new_config, outline, prepare_data, warn_if_too_large, weight_dtype
 from hf_longctx.training.published import repository_for
 from hf_longctx.training.recipe import Recipe, Stage
-from hf_longctx.training.resume import check_folder, claim_folder
+from hf_longctx.training.resume import check_folder, claim_folder, settle_precision
 from hf_longctx.training.trainer import LongCtxTrainer
 
 Report = dict[str, Any]
@@ -36,6 +36,7 @@ def run_recipe(stages: list[Stage]) -> Report:
     on the first rank."""
     first, shared = stages[0].recipe, LongCtxTrainingArguments(**stages[0].arguments)
     output = Path(shared.output_dir)
+    stages = settle_precision(output, stages)
     check_folder(output, stages)
     config = read_config(first.model)[1] if first.model else None
     tokenizer = load_tokenizer(first.tokenizer or str(first.model))
@@ -129,6 +130,8 @@ def _run_stage(
         model = _load_model(recipe, stage, source, args.device)
         trained = _with_lora(recipe, extend_context(model, **stage.extension) if stage.extension else model)
         trained.load_state_dict(weights)
+    else:  # take off the autocast, so that the last measurement has the precision of the first
+        trained = trainer.accelerator.unwrap_model(trained, keep_fp32_wrapper=False)
     if recipe.lora_rank:
         model = trained.merge_and_unload()
     model.config.update({"use_cache": True, "history": history})  # Trainer turned the cache off

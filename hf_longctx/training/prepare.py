@@ -97,7 +97,7 @@ def warn_if_too_large(recipe: Recipe, stage: Outline, args: Any) -> None:
     on_cpu, dtype = args.device.type == "cpu", weight_dtype(recipe, args.device)
     weights = ((stage.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)).itemsize
     setup = Setup(
-        itemsize=2 if args.bf16 or args.fp16 else weights,
+        itemsize=2 if args.mixed_precision in ("bf16", "fp16") else weights,
         weight_itemsize=weights,
         lora_rank=recipe.lora_rank,
         checkpointing=bool(getattr(args, CHECKPOINTING)),

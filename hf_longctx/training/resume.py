@@ -8,12 +8,26 @@ from typing import Any
 
 from hf_longctx.checkpoints.output import check_unused, write_json
 from hf_longctx.messages import InputError, logger
+from hf_longctx.training.arguments import default_bf16
 from hf_longctx.training.recipe import Stage
 
 _SETTINGS = "settings.json"
 # These leave the trained weights as they are.
 _MAY_CHANGE = re.compile(r"resume|output_dir|(save|logging|dataloader)_.*|disable_tqdm|report_to|run_name|local_rank")
 _SECRET = re.compile(r".*token")
+
+
+def settle_precision(output: Path, stages: list[Stage]) -> list[Stage]:
+    """Give `bf16` a value in each stage that leaves it open. A run that began without it goes on without it."""
+    resumes = stages[0].recipe.resume and (output / _SETTINGS).is_file()
+    stored = json.loads((output / _SETTINGS).read_bytes())["stages"] if resumes else []
+    settled = []
+    for index, (recipe, arguments) in enumerate(stages):
+        if arguments["bf16"] is None:
+            began_without = index < len(stored) and not stored[index].get("bf16")
+            arguments = arguments | {"bf16": not began_without and default_bf16(arguments)}
+        settled.append(Stage(recipe, arguments))
+    return settled
 
 
 def check_folder(output: Path, stages: list[Stage]) -> None:
