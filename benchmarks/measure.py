@@ -45,7 +45,10 @@ def times(works: dict[Key, Work], budget: float = 3, rounds: int = 3) -> dict[Ke
 
 def queued_seconds(work: Work, budget: float) -> float:
     """The median time of a warm call in a queue of them, where the host runs ahead of the GPU as it does in a model."""
-    calls = min(20, math.ceil(budget / 10 / _seconds(work)))
+    alone = _seconds(work)
+    if alone >= budget:
+        return alone
+    calls = min(20, math.ceil(budget / 10 / alone))
 
     def queue() -> None:
         for _ in range(calls):

@@ -101,18 +101,19 @@ def _attention(size: Size) -> Iterator[Case]:
     starts[0, 1], starts[0, length // 2], starts[1, length // 7] = True, True, True
     past = torch.tensor([cached, cached // 3], device=starts.device)
     inputs = {  # the tokens, and the keys that are cached before them
-        "whole rows": (Segments(2, length), 0),
-        "packed": (Segments(2, length, starts), 0),
-        "cached": (Segments(2, length), cached),
-        "cached and packed": (Segments(2, length, starts, past=past), cached),
-        "one token": (Segments(2, 1), cached),
-        "one token, padded cache": (Segments(2, 1, past=past), cached),
+        "whole rows": (partial(Segments, 2, length), 0),
+        "packed": (partial(Segments, 2, length, starts), 0),
+        "cached": (partial(Segments, 2, length), cached),
+        "cached and packed": (partial(Segments, 2, length, starts, past=past), cached),
+        "one token": (partial(Segments, 2, 1), cached),
+        "one token, padded cache": (partial(Segments, 2, 1, past=past), cached),
     }
     patterns = {"full": Pattern(0.125), "window": Pattern(0.125, window), "sinks": Pattern(0.125, window, 3)}
     for dtype in size.dtypes:
         sampler = _sampler("attention", size, dtype, 2, length)
-        for name, (segments, earlier) in inputs.items():
+        for name, (new_segments, earlier) in inputs.items():
             for kind, pattern in patterns.items():
+                segments = new_segments()  # they remember what attention has worked out, for one forward pass
                 errors = partial(check.attention_errors, sampler, segments, pattern, earlier, segments.length > 1)
                 yield Case(f"{name}, {kind}, {name_of(dtype)}", errors, TOLERANCE[dtype])
 

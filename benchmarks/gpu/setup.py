@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import hf_longctx
+from benchmarks import interpreter
 from benchmarks.gpu.parts import PEER_PACKAGES, Options
 from benchmarks.models import Model
 from hf_longctx.ops import backend
@@ -46,6 +47,7 @@ def prepare(options: Options) -> Size:
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the parts fill the cores
     if options.device == "cpu":  # the interpreter cannot compute in bfloat16
+        interpreter.speed_up()
         backend.choose = lambda *_: backend.Choice("triton", "Triton's interpreter stands in for a GPU")
         return Size(options.small, torch.empty(0))
     torch.backends.cudnn.allow_tf32 = False  # or stock's convolution would be no float32 reference

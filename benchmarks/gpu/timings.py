@@ -38,7 +38,7 @@ def _op(make: Callable[..., scans.Call], peers: tuple[str, ...], size: Size) -> 
     def least_bytes(shape: tuple[int, int], backward: bool) -> int:
         return call("ours", shape).least_bytes(backward)
 
-    shapes = size.pick([(8, 2048), (1, 8192), (1, 65536)], [(1, 8)])
+    shapes = size.pick([(8, 2048), (1, 8192), (1, 65536)], [(1, 2)])
     cases = {
         f"{shape[0]}×{shape[1]}, {'forward and backward' if backward else 'forward'}": (shape, backward)
         for backward, shape in itertools.product((False, True), shapes)
@@ -46,7 +46,7 @@ def _op(make: Callable[..., scans.Call], peers: tuple[str, ...], size: Size) -> 
     return Timing(
         ("ours", *peers),
         {name: partial(work, *case) for name, case in cases.items()},
-        [partial(work, shape, backward) for shape in shapes[:2] for backward in (False, True)],
+        [partial(work, shape, backward) for shape in shapes[:2] for backward in size.pick((False, True), (False,))],
         partial(_call_figures, size, 0.15),
         {name: partial(least_bytes, *case) for name, case in cases.items()},
     )
@@ -56,7 +56,7 @@ def _step(kind: str, peer: str, size: Size) -> Timing:
     def work(shape: tuple[int, int], who: str) -> Work:
         return models.whole_step(size.model(kind), who, *shape, size.like)
 
-    shapes = size.pick([(8, 2048), (1, 16384)], [(1, 4)])
+    shapes = size.pick([(8, 2048), (1, 16384)], [(1, 2)])
     cases = {f"{batch}×{length}": partial(work, (batch, length)) for batch, length in shapes}
     return Timing(
         ("ours", peer), cases, [partial(work, size.pick((2, 512), (1, 2)))], partial(_call_figures, size, 0.6), {}

@@ -32,7 +32,7 @@ def diagnose(device: torch.device) -> dict[str, Any]:
 
 
 def _check(name: str, sampler: Sampler) -> dict[str, Any]:
-    backend, reason = map(str, choose(torch.device(sampler.device), sampler.dtype))
+    backend, reason = map(str, choose(torch.device(sampler.device), sampler.dtype, name))
     if name == "attention":
         one_launch = has_flash(sampler.tokens(sampler.width))
         backend = "varlen" if one_launch else "sdpa"

@@ -1,6 +1,7 @@
 """Training arguments with defaults that suit long rows."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from hf_longctx.messages import InputError
 LONG_ROW_OPTIONS = ("offload_checkpoints", "chunk_size", "carry_state", "sequence_parallel_size")
 
 
-def default_bf16(arguments: dict[str, Any]) -> bool:
+def default_bf16(arguments: Mapping[str, Any]) -> bool:
     """Whether a run with these training arguments gets bfloat16 mixed precision, if it does not set `bf16`."""
     chosen_elsewhere = arguments["fp16"] or arguments["deepspeed"] or "ACCELERATE_MIXED_PRECISION" in os.environ
     if chosen_elsewhere or arguments["use_cpu"] or parse_flag_from_env("ACCELERATE_USE_CPU"):

@@ -27,8 +27,9 @@ def into_gradient(logits: Tensor, index: Tensor, targets: Tensor, grad: Tensor, 
 def _launch(kernel: triton.JITFunction, logits: Tensor, *per_token: Tensor) -> None:
     rows, vocabulary = logits.shape
     if rows:
+        tile = block(vocabulary, _WIDEST_TILE)
         with torch.cuda.device_of(logits):
-            kernel[(rows,)](logits, *per_token, vocabulary, block(vocabulary, _WIDEST_TILE), num_warps=_WARPS)
+            kernel[(rows,)](logits, *per_token, vocabulary, tile, num_warps=_WARPS, enable_fp_fusion=True)
 
 
 # These arguments may be slices that begin anywhere, and each alignment would be compiled apart.
