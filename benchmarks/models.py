@@ -22,8 +22,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 _TINY_ATTENTION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 _TINY_SHAPES: dict[str, dict[str, Any]] = {
-    "mamba": {"hidden_size": 8, "state_size": 4},
-    "mamba2": {"hidden_size": 8, "state_size": 16, "num_heads": 1, "head_dim": 16, "n_groups": 1, "chunk_size": 16},
+    "mamba": {"hidden_size": 16, "state_size": 4},
+    "mamba2": {"hidden_size": 16, "state_size": 16, "num_heads": 2, "head_dim": 16, "n_groups": 1, "chunk_size": 16},
     "llama": _TINY_ATTENTION,
     "bamba": _TINY_ATTENTION | {"mamba_n_heads": 1, "mamba_d_state": 16, "mamba_n_groups": 1, "mamba_chunk_size": 16},
 }
