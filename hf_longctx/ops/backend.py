@@ -15,7 +15,7 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose(device: torch.device, dtype: torch.dtype) -> Choice:
+def choose(device: torch.device, dtype: torch.dtype, op: str = "") -> Choice:
     if dtype == torch.float64:
         return Choice("torch", "the kernels compute in float32 and the input is float64")
     if device.type == "cpu":
@@ -26,4 +26,9 @@ def choose(device: torch.device, dtype: torch.dtype) -> Choice:
         return Choice("torch", "the Triton kernels are for NVIDIA GPUs")
     if not _HAS_TRITON:
         return Choice("torch", "Triton is not installed")
+    generation = torch.cuda.get_device_capability(device)[0]
+    if generation < 7:
+        return Choice("torch", "Triton needs a card of sm_70 or later")
+    if generation < 8 and op == "ssd":
+        return Choice("torch", "before sm_80, Triton cannot use the tensor cores that SSD needs")
     return Choice("triton", "the input is on a CUDA device")

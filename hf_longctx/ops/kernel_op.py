@@ -32,7 +32,7 @@ def needs_grad(args: Sequence[object]) -> bool:
 
 
 class KernelOp(Generic[Args]):
-    """`outputs` makes empty tensors like those of a kernel's `forward`; the first `results` are the op's own.
+    """`outputs` makes empty tensors like the op's `results`, and `kept` like those that a backend keeps for backward.
 
     `portable` computes the results in plain torch and bounded memory, for devices without a kernel.
     """
@@ -46,6 +46,7 @@ class KernelOp(Generic[Args]):
         outputs: Callable[[Args], Outputs],
         reference: Callable[[Args], Outputs],
         portable: Callable[[Args], Outputs],
+        kept: Callable[[Args, Backend], Outputs] = lambda args, backend: (),
     ) -> None:
         self.name, self.args_type, self.results = name, args_type, results
         self.reference, self.portable = reference, portable
@@ -61,7 +62,7 @@ class KernelOp(Generic[Args]):
             mutates_args=(),
             schema=f"(str backend, Tensor[] given, {schema}) -> Tensor[]",
         )
-        forward.register_fake(lambda _, *args: list(outputs(args_type(*args))))
+        forward.register_fake(lambda backend, *args: [*outputs(args_type(*args)), *kept(args_type(*args), backend)])
         backward.register_fake(lambda _, given, *args: [a.new_empty(a.shape) for a in args if _differentiable(a)])
         forward.register_autograd(self._differentiate, setup_context=self._remember)
         self.forward_op = getattr(torch.ops.hf_longctx, name).default
@@ -70,7 +71,7 @@ class KernelOp(Generic[Args]):
     def __call__(self, args: Args, backend: Backend | None = None) -> Outputs:
         compiling = torch.compiler.is_compiling()
         if backend is None:
-            backend, reason = backends.choose(args[0].device, args[0].dtype)
+            backend, reason = backends.choose(args[0].device, args[0].dtype, self.name)
             if backend == "torch" and not compiling:
                 say_once(f"Using the slower torch path in place of the kernels: {reason}.")
         if backend == "reference":

@@ -17,54 +17,83 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hf_longctx.ops.check import Sampler
-
-# The sizes of a 130M-parameter model.
-SIZES = {
-    "selective_scan": {"width": 1536, "size": 16},
-    "ssd": {"width": 64, "size": 128},
-    "causal_conv": {"width": 1792, "size": 4},
-    "add_norm": {"width": 1536},
-}
+from hf_longctx.ops.check import OPS, REAL_SIZES, Sampler
+from hf_longctx.ops.gpu import softmax
 
 
-def cases():
-    for name, sizes in SIZES.items():
-        for dtype in (torch.bfloat16, torch.float32):
-            for length in (1024, 1):
-                args = getattr(Sampler(batch=1, groups=1, length=length, dtype=dtype, **sizes), name)()
-                if name == "selective_scan":
-                    args = args._replace(B_scale=None, C_scale=None, save=length > 1)
-                yield name, str(dtype).removeprefix("torch."), args
-        args = getattr(Sampler(dtype=torch.float16), name)()
-        yield name, "odd sizes, no options", args._replace(**args._field_defaults)
-    yield "ssd", "largest state", Sampler(width=64, size=256, dtype=torch.bfloat16).ssd()
-    yield "selective_scan", "complex", Sampler().selective_scan(torch.complex64)
+def pretend(architecture):
+    target = GPUTarget("cuda", architecture, 32)
+    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(driver)
+
+
+def run_op(name, args):
+    kernels = import_module(f"hf_longctx.ops.{name}.triton")
+    outputs = kernels.forward(args)
+    if args[0].shape[1] > 1:
+        kernels.backward(args, *outputs)
+
+
+def run_loss(_, dtype):
+    logits, index = torch.empty(1, REAL_SIZES["loss"]["size"], dtype=dtype), torch.zeros(1, dtype=torch.long)
+    for kernel in (softmax.read_logits, softmax.into_gradient):
+        kernel(logits, index, index, *torch.empty(2, 4))
+
+
+def sample(name, dtype, length=600, **sizes):
+    args = getattr(Sampler(batch=1, length=length, dtype=dtype, **(REAL_SIZES[name] | sizes)), name)()
+    return args._replace(B_scale=None, C_scale=None) if name == "selective_scan" else args
+
+
+def cases(architecture):
+    """The cards before sm_90 compile the same source, so one type is enough for them."""
+    half = torch.bfloat16 if architecture >= 80 else torch.float16
+    for name in OPS:
+        if name != "ssd" or architecture >= 80:
+            yield name, "half", run_op, sample(name, half)
+    yield "loss", "half", run_loss, half
+    if architecture >= 90:
+        yield "ssd", "half", run_op, sample("ssd", half, length=1)
+        yield "ssd", "half, state of 256", run_op, sample("ssd", half, size=256)
+        yield "ssd", "float32, state of 256", run_op, sample("ssd", torch.float32, size=256)
+        yield "selective_scan", "complex", run_op, Sampler(length=200).selective_scan(torch.complex64)
+        for name in OPS:
+            args = getattr(Sampler(dtype=torch.float16), name)()
+            yield name, "odd sizes, no options", run_op, args._replace(**args._field_defaults)
 
 
 def usage(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        text = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True
-        )
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+        tools = triton.knobs.nvidia
+        resources = subprocess.check_output([tools.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+        code = subprocess.check_output([tools.nvdisasm.path, "--print-code", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", resources).groups())
     atomic = bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"]))
-    return {"registers": registers, "spilled": stack, "shared": compiled.metadata.shared, "atomic": atomic}
+    found = {"registers": registers, "spilled": stack, "shared": compiled.metadata.shared, "atomic": atomic}
+    return found | count_instructions(code)
+
+
+def count_instructions(code):
+    """In all, and in the longest loop: from a label to a branch back to it."""
+    count, labels, loops = 0, {}, [0]
+    for line in code.splitlines():
+        if label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = count
+        elif re.match(r"\s+/\*[0-9a-f]+\*/", line):
+            count += 1
+            if (branch := re.search(r"BRA.*(\.L_x_\d+)", line)) and branch[1] in labels:
+                loops.append(count - labels[branch[1]])
+    return {"instructions": count, "in_loop": max(loops)}
 
 
 def main(architecture):
-    target = GPUTarget("cuda", architecture, 32)
-    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
-    triton.runtime.driver.set_active(driver)
+    pretend(architecture)
     run, built = triton.JITFunction.run, []
     triton.JITFunction.run = lambda self, *args, warmup, **kwargs: built.append(run(self, *args, warmup=True, **kwargs))
-    for name, case, args in cases():
-        kernels = import_module(f"hf_longctx.ops.{name}.triton")
-        outputs = kernels.forward(args)
-        if args[0].shape[1] > 1:
-            kernels.backward(args, *outputs)
+    for name, case, call, args in cases(architecture):
+        call(name, args)
         for compiled in built:
             print(json.dumps({"op": name, "case": case, "kernel": compiled.name, **usage(compiled)}), flush=True)
         built.clear()

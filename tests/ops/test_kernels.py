@@ -44,6 +44,8 @@ def test_with_no_option(name, backend, device):
 @pytest.mark.parametrize("length", [1, 255, 257])
 @pytest.mark.parametrize("name", OPS)
 def test_awkward_lengths(name, length, backend, device):
+    if (backend, device) == ("triton", "cpu") and length > 1:
+        length -= 192  # around the end of a span there too
     holds(name, sample(name, device, batch=1, groups=1, length=length, width=7, size=2), backend)
 
 
@@ -80,12 +82,35 @@ def test_strided_views(name, backend, device):
 
 
 @pytest.mark.parametrize("name", ["selective_scan", "ssd"])
-def test_a_state_that_lasts_through_many_chunks(name, backend, device, monkeypatch):
-    if backend == "triton":  # few programs, so that each sweeps over several chunks and heads
-        monkeypatch.setattr("hf_longctx.ops.ssd.triton._PROGRAMS", 6)
-    args = sample(name, device, batch=1, groups=1, length=600, width=4, size=1)
-    starts = torch.zeros_like(args.starts).index_fill(1, torch.tensor([576], device=device), True)
+def test_a_state_that_lasts_through_many_spans(name, backend, device):
+    length = {"selective_scan": 70, "ssd": 210}[name] if (backend, device) == ("triton", "cpu") else 1700
+    args = sample(name, device, batch=1, groups=1, length=length, width=4, size=1)
+    starts = torch.arange(length, device=device)[None] == length - 24
     holds(name, args._replace(A=args.A / 100, starts=starts), backend)
+
+
+def test_heads_that_programs_share_unevenly(backend, device):
+    holds("ssd", sample("ssd", device, batch=1, groups=1, heads=13, length=20, width=4, size=2), backend)
+
+
+def test_a_scan_with_many_states(backend, device):
+    holds("selective_scan", sample("selective_scan", device, batch=1, groups=1, length=20, width=3, size=70), backend)
+
+
+def test_states_that_last_for_very_different_times(backend, device):
+    """Trained models have such rates. The slow states' gradients must not drown in the rounding of the fast ones."""
+    args = sample("selective_scan", device, batch=1, groups=1, size=4)
+    rates = -torch.tensor([1e-3, 1.0, 30.0, 1e6], device=device).expand_as(args.A)
+    holds("selective_scan", args._replace(A=rates.contiguous()), backend)
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_no_gradient_reaches_another_document(name, backend, device):
+    args = sample(name, device, batch=1, groups=1, length=40, size=3)
+    args = args._replace(starts=torch.isin(torch.arange(40), torch.tensor([5, 27]))[None].to(device))
+    leaves = [a.requires_grad_() for f, a in args._asdict().items() if f in PER_TOKEN - {"starts", "dt"}]
+    for grad in torch.autograd.grad(OPS[name](args, backend)[0][:, 5:27].square().sum(), leaves):
+        assert grad[:, 5:27].any() and not grad[:, :5].any() and not grad[:, 27:].any()
 
 
 @pytest.mark.parametrize("name", ["selective_scan", "ssd"])

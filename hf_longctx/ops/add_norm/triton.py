@@ -9,8 +9,9 @@ from torch import Tensor
 
 from hf_longctx.ops.add_norm.op import outputs
 from hf_longctx.ops.add_norm.reference import NormArgs
+from hf_longctx.ops.gpu.launch import block, count, dense, fixed, in_groups, launch
 from hf_longctx.ops.gpu.maths import silu, silu_slope
-from hf_longctx.ops.gpu.memory import Value, block, in_groups, launch, load, program, store
+from hf_longctx.ops.gpu.memory import Value, load, size, store
 from hf_longctx.ops.kernel_op import Gradients, Outputs
 
 _ELEMENTS = 1024  # in a tile, at least
@@ -26,33 +27,34 @@ def forward(args: NormArgs) -> Outputs:
 
 def backward(args: NormArgs, d_y: Tensor, d_sum: Tensor) -> Gradients:
     a, tiles, tile = _prepare(args)
-    given = (in_groups(t, 2, args.groups) for t in (d_y, None if a.residual is None else d_sum))
+    given = (in_groups(dense(t), 2, args.groups) for t in (d_y, None if a.residual is None else d_sum))
     grads = {
         name: None if (t := getattr(a, name)) is None else t.new_empty(t.shape) for name in ("x", "residual", "gate")
     }
-    sums = a.x.new_empty((2, min(tiles, _PROGRAMS), *a.weight.shape), dtype=torch.float32)
-    launch(_backward, (sums.shape[1], args.groups), a, *given, *grads.values(), sums, tiles, **tile)
-    d_weight, d_bias = (part.sum(0).flatten() for part in sums)
+    sums = a.x.new_empty((min(tiles, _PROGRAMS), 2, *a.x.shape[2:]), dtype=torch.float32)
+    launch(_backward, (len(sums), args.groups), a, *given, *grads.values(), sums, **tile)
+    d_weight, d_bias = sums.sum(0).flatten(1)
     return {name: t.flatten(2) for name, t in grads.items() if t is not None} | {"weight": d_weight, "bias": d_bias}
 
 
 def _prepare(a: NormArgs) -> tuple[Any, int, dict[str, int]]:
-    grouped = {name: in_groups(t, -1, a.groups) for name, t in a._asdict().items() if isinstance(t, Tensor)}
-    width = triton.next_power_of_2(a.x.shape[2] // a.groups)
+    grouped = {name: in_groups(dense(getattr(a, name)), 2, a.groups) for name in ("x", "residual", "gate")}
+    grouped |= {name: fixed(in_groups(getattr(a, name), 0, a.groups)) for name in ("weight", "bias")}
+    width = block(a.x.shape[2] // a.groups, 1 << 30, 1)
     rows = max(1, _ELEMENTS // width)
     tile = {"R": rows, "W": width, "num_warps": block(width // 256, 16, 4)}
-    return a._replace(**grouped, eps=float(a.eps)), triton.cdiv(a.x.shape[0] * a.x.shape[1], rows), tile
+    return a._replace(**grouped, eps=float(a.eps)), count(a.x.shape[0] * a.x.shape[1], rows), tile
 
 
 @triton.jit
 def _place(a: Value, tile: Value, R: tl.constexpr, W: tl.constexpr) -> Value:
-    rows = tl.cast(tile, tl.int64) * R + tl.arange(0, R)[:, None]
-    return rows // a.x.shape[1], rows % a.x.shape[1], program(1), tl.arange(0, W)[None, :]
+    rows = tile * R + tl.arange(0, R)[:, None]
+    return rows // size(a.x, 1), rows % size(a.x, 1), tl.program_id(1), tl.arange(0, W)[None, :]
 
 
 @triton.jit
 def _mean(a: Value, x: Value) -> Value:
-    return tl.sum(x, 1, keep_dims=True) / a.x.shape[3]
+    return tl.sum(x, 1, keep_dims=True) / size(a.x, 3)
 
 
 @triton.jit
@@ -61,14 +63,14 @@ def _standardise(a: Value, here: Value) -> Value:
     summed = load(a.x, here) if a.residual is None else load(a.x, here) + load(a.residual, here)
     value = summed if a.gate is None else summed * silu(load(a.gate, here))
     if a.center:
-        value = tl.where(here[3] < a.x.shape[3], value - _mean(a, value), 0.0)
-    scale = tl.where(here[0] < a.x.shape[0], tl.rsqrt(_mean(a, value * value) + a.eps), 0.0)
+        value = tl.where(here[3] < size(a.x, 3), value - _mean(a, value), 0.0)
+    scale = tl.where(here[0] < size(a.x, 0), tl.rsqrt(_mean(a, value * value) + a.eps), 0.0)
     return summed, value * scale, scale
 
 
 @triton.jit
 def _forward(a: Value, y: Value, total: Value, R: tl.constexpr, W: tl.constexpr) -> None:
-    here = _place(a, program(0), R, W)
+    here = _place(a, tl.program_id(0), R, W)
     summed, normed, _ = _standardise(a, here)
     out = normed * load(a.weight, (here[2], here[3]))
     store(y, here, out if a.bias is None else out + load(a.bias, (here[2], here[3])))
@@ -85,13 +87,13 @@ def _backward(
     d_residual: Value,
     d_gate: Value,
     sums: Value,
-    tiles: Value,
     R: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
-    group, c = program(1), tl.arange(0, W)[None, :]
+    group, c = tl.program_id(1), tl.arange(0, W)[None, :]
     d_weight, d_bias = tl.zeros((R, W), tl.float32), tl.zeros((R, W), tl.float32)
-    for tile in range(program(0), tiles, sums.shape[1]):
+    tiles = (size(a.x, 0) * size(a.x, 1) + R - 1) // R
+    for tile in range(tl.program_id(0), tiles, size(sums, 0)):
         here = _place(a, tile, R, W)
         summed, normed, scale = _standardise(a, here)
         d_out = load(d_y, here)
@@ -108,5 +110,5 @@ def _backward(
             d_value += load(d_sum, here)
             store(d_residual, here, d_value)
         store(d_x, here, d_value)
-    store(sums, (0, program(0), group, c), tl.sum(d_weight, 0, keep_dims=True))
-    store(sums, (1, program(0), group, c), tl.sum(d_bias, 0, keep_dims=True))
+    store(sums, (tl.program_id(0), 0, group, c), tl.sum(d_weight, 0, keep_dims=True))
+    store(sums, (tl.program_id(0), 1, group, c), tl.sum(d_bias, 0, keep_dims=True))

@@ -1,4 +1,9 @@
-"""The causal convolution on CUDA. A tile is tokens × channels; negative positions lie in the state."""
+"""The causal convolution on CUDA. A thread walks along a span of tokens, so it reads each input once.
+
+A *window* is a tuple of the latest inputs, oldest first, with zeros for those of an earlier document.
+"""
+
+from typing import Any
 
 import torch
 import triton
@@ -7,65 +12,112 @@ from torch import Tensor
 
 from hf_longctx.ops.causal_conv.op import outputs
 from hf_longctx.ops.causal_conv.reference import ConvArgs
+from hf_longctx.ops.gpu.launch import count, dense, fixed, launch
 from hf_longctx.ops.gpu.maths import silu, silu_slope
-from hf_longctx.ops.gpu.memory import Value, block, launch, load, program, starts_at, store
+from hf_longctx.ops.gpu.memory import Value, load, load_as_is, size, starts_at, store
 from hf_longctx.ops.kernel_op import Gradients, Outputs
 
-_TOKENS, _CHANNELS = 32, 64
+TUNE = {
+    "forward": {"T": 32, "D": 256, "num_warps": 2, "AHEAD": 4},
+    "backward": {"T": 64, "D": 256, "num_warps": 2, "AHEAD": 4},
+}
 
 
-def forward(a: ConvArgs) -> Outputs:
-    (batch, length, channels), (y, tail) = a.x.shape, outputs(a)
-    tokens = 1 if length == 1 else _TOKENS
-    grid = triton.cdiv(length, tokens), triton.cdiv(channels, _CHANNELS), batch
-    launch(
-        _forward, grid, a, y, tail, T=tokens, D=_CHANNELS, TAPS=a.weight.shape[1], num_warps=block(tokens // 4, 8, 1)
-    )
+def forward(args: ConvArgs) -> Outputs:
+    a, (batch, length, channels), (y, tail) = _prepare(args), args.x.shape, outputs(args)
+    tile = TUNE["forward"]
+    grid = count(channels, tile["D"]) * count(length, tile["T"]), batch
+    launch(_forward, grid, a, y, tail, TAPS=args.weight.shape[1], SILU=bool(a.silu), **tile)
     return y, tail
 
 
-def backward(a: ConvArgs, d_y: Tensor, d_tail: Tensor) -> Gradients:
-    (batch, length, channels), taps, (d_x, d_state) = a.x.shape, a.weight.shape[1], outputs(a)
-    grid = triton.cdiv(length + taps - 1, _TOKENS), triton.cdiv(channels, _CHANNELS), batch
-    sums = a.x.new_empty((batch, grid[0], taps + 1, channels), dtype=torch.float32)  # each tap's, then the bias's
-    launch(_backward, grid, a, d_y, d_tail, d_x, d_state, sums, T=_TOKENS, D=_CHANNELS, TAPS=taps, num_warps=8)
+def backward(args: ConvArgs, d_y: Tensor, d_tail: Tensor) -> Gradients:
+    a, (batch, length, channels), (d_x, d_state) = _prepare(args), args.x.shape, outputs(args)
+    tile = TUNE["backward"]
+    taps, spans = args.weight.shape[1], count(length, tile["T"])
+    sums = a.x.new_empty((batch, spans, taps + 1, channels), dtype=torch.float32)  # each tap's, then the bias's
+    grid = count(channels, tile["D"]) * spans, batch
+    launch(_backward, grid, a, dense(d_y), dense(d_tail), d_x, d_state, sums, TAPS=taps, SILU=bool(a.silu), **tile)
     summed = sums.sum((0, 1))
     return {"x": d_x, "state": d_state, "weight": summed[:-1].mT, "bias": summed[-1]}
 
 
-@triton.jit
-def _input(a: Value, b: Value, t: Value, c: Value, seen: Value, TAPS: tl.constexpr) -> Value:
-    x = load(a.x, (b, t, c), seen & (t >= 0))
-    if a.state is not None:
-        x += load(a.state, (b, t + TAPS - 1, c), seen & (t + TAPS > 0))
-    return x
+def _prepare(a: ConvArgs) -> Any:
+    return a._replace(x=dense(a.x), weight=fixed(a.weight), bias=fixed(a.bias), state=dense(a.state))
 
 
 @triton.jit
-def _convolve(a: Value, b: Value, t: Value, c: Value, TAPS: tl.constexpr) -> Value:
-    out, seen = (t * c * 0).to(tl.float32), t >= 0
-    for lag in range(TAPS):
-        out += load(a.weight, (c, TAPS - 1 - lag)) * _input(a, b, t - lag, c, seen, TAPS)
-        seen &= starts_at(a.starts, b, t - lag) == 0
-    return out if a.bias is None else out + load(a.bias, (c,))
+def _place(a: Value, D: tl.constexpr) -> Value:
+    """This program's row, span and channels."""
+    tiles = (size(a.x, 2) + D - 1) // D
+    return tl.program_id(1), tl.program_id(0) // tiles, tl.program_id(0) % tiles * D + tl.arange(0, D)
 
 
 @triton.jit
-def _last_token(a: Value, b: Value) -> Value:
-    end = b * 0 + a.x.shape[1] if a.lengths is None else tl.load(a.lengths.pointer + b * a.lengths.strides[0])
-    return end - 1
+def _parameters(a: Value, c: Value, TAPS: tl.constexpr) -> Value:
+    weights = ()
+    for tap in tl.static_range(TAPS):
+        weights += (load(a.weight, (c, tap)),)
+    return weights, tl.zeros_like(weights[0]) if a.bias is None else load(a.bias, (c,))
 
 
 @triton.jit
-def _forward(a: Value, y: Value, tail: Value, T: tl.constexpr, D: tl.constexpr, TAPS: tl.constexpr) -> None:
-    t, c, b = program(0) * T + tl.arange(0, T)[:, None], program(1) * D + tl.arange(0, D)[None, :], program(2)
-    out = _convolve(a, b, t, c, TAPS)
-    store(y, (b, t, c), tl.where(a.silu, silu(out), out))
-    if program(0) == 0:
-        last, seen = _last_token(a, b), b >= 0
-        for lag in range(TAPS - 1):
-            store(tail, (b, TAPS - 2 - lag, c), _input(a, b, last - lag, c, seen, TAPS))
-            seen &= starts_at(a.starts, b, last - lag) == 0
+def _window_before(a: Value, b: Value, end: Value, c: Value, TAPS: tl.constexpr) -> Value:
+    """Its oldest place is spare, for the input that falls out next. Negative positions lie in the state."""
+    window, seen = (), end >= 0
+    for lag in tl.static_range(1, TAPS):
+        t = end - lag
+        x = load(a.x, (b, t, c), seen & (t >= 0))
+        if a.state is not None:
+            x += load(a.state, (b, t + TAPS - 1, c), seen & (t < 0))
+        window, seen = (x,) + window, seen & (starts_at(a.starts, b, t) == 0)
+    return (tl.zeros(c.shape, tl.float32),) + window
+
+
+@triton.jit
+def _slide(window: Value, x: Value, cut: Value) -> Value:
+    slid = ()
+    for tap in tl.static_range(1, len(window)):
+        slid += (tl.where(cut, 0.0, window[tap]),)
+    return slid + (x,)
+
+
+@triton.jit
+def _convolve(window: Value, weights: Value, bias: Value) -> Value:
+    out = bias
+    for tap in tl.static_range(len(window)):
+        out += weights[tap] * window[tap]
+    return out
+
+
+@triton.jit
+def _real_tokens(a: Value, b: Value) -> Value:
+    """How many of a row's tokens come before its padding."""
+    return size(a.x, 1) if a.lengths is None else load_as_is(a.lengths, (b,)).to(tl.int32)
+
+
+@triton.jit
+def _forward(
+    a: Value,
+    y: Value,
+    tail: Value,
+    T: tl.constexpr,
+    D: tl.constexpr,
+    TAPS: tl.constexpr,
+    SILU: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    b, span, c = _place(a, D)
+    weights, bias = _parameters(a, c, TAPS)
+    window = _window_before(a, b, span * T, c, TAPS)
+    for t in tl.range(span * T, tl.minimum((span + 1) * T, size(a.x, 1)), num_stages=AHEAD):
+        window = _slide(window, load(a.x, (b, t, c)), starts_at(a.starts, b, t) != 0)
+        out = _convolve(window, weights, bias)
+        store(y, (b, t, c), silu(out) if SILU else out)
+    if span == 0:
+        window = _window_before(a, b, _real_tokens(a, b), c, TAPS)
+        for tap in tl.static_range(1, TAPS):
+            store(tail, (b, tap - 1, c), window[tap])
 
 
 @triton.jit
@@ -79,21 +131,45 @@ def _backward(
     T: tl.constexpr,
     D: tl.constexpr,
     TAPS: tl.constexpr,
+    SILU: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
-    """Each input gathers from the outputs that it reached, so no two programs write to one place."""
-    slot, c, b = program(0) * T + tl.arange(0, T)[:, None], program(1) * D + tl.arange(0, D)[None, :], program(2)
-    t, last, reaches, kept = slot - (TAPS - 1), _last_token(a, b), slot >= 0, slot < 0
-    x, gradient = _input(a, b, t, c, reaches, TAPS), tl.zeros((T, D), tl.float32)
-    for lag in range(TAPS):
-        d_out = load(d_y, (b, t + lag, c), reaches & (t + lag >= 0))
-        if a.silu:
-            d_out *= silu_slope(_convolve(a, b, t + lag, c, TAPS))
-        gradient += d_out * load(a.weight, (c, TAPS - 1 - lag))
-        store(sums, (b, program(0), TAPS - 1 - lag, c), tl.sum(d_out * x, 0, keep_dims=True))
-        if lag == 0:
-            store(sums, (b, program(0), TAPS, c), tl.sum(d_out, 0, keep_dims=True))
-        kept |= reaches & (t + lag == last) & (lag < TAPS - 1)
-        reaches &= starts_at(a.starts, b, t + lag + 1) == 0
-    gradient += load(d_tail, (b, slot - last - 1, c), kept)
-    store(d_x, (b, t, c), gradient, t >= 0)
-    store(d_state, (b, slot, c), gradient)
+    """A program completes the gradients of its own inputs, so it walks on through the outputs that they reach."""
+    b, span, c = _place(a, D)
+    weights, bias = _parameters(a, c, TAPS)
+    begin, end = span * T, tl.minimum((span + 1) * T, size(a.x, 1))
+    window, real = _window_before(a, b, begin, c, TAPS), _real_tokens(a, b)
+    pending = [tl.zeros_like(x) for x in window]  # the gradients so far of the window's inputs
+    d_weights, d_bias, in_document = pending, tl.zeros_like(bias), TAPS + span * 0
+    for t in tl.range(begin, end + TAPS - 1, num_stages=AHEAD):
+        inside = t < size(a.x, 1)
+        cut = starts_at(a.starts, b, tl.where(inside, t, -1)) != 0
+        window, d_out = _slide(window, load(a.x, (b, t, c), inside), cut), load(d_y, (b, t, c), inside)
+        in_document = tl.where(cut, 1, in_document + 1)  # how many of the latest inputs this output sees
+        if SILU:
+            d_out *= silu_slope(_convolve(window, weights, bias))
+        own, slid = tl.where(t < end, d_out, 0.0), _slide(pending, tl.zeros_like(bias), False)
+        new_pending, new_d_weights = (), ()
+        for tap in tl.static_range(TAPS):
+            new_pending += (tl.where(TAPS - tap <= in_document, slid[tap] + weights[tap] * d_out, slid[tap]),)
+            new_d_weights += (d_weights[tap] + own * window[tap],)
+        pending, d_weights, d_bias = new_pending, new_d_weights, d_bias + own
+
+        done = t - (TAPS - 1)  # no later output reaches this input
+        gradient = pending[0]
+        if (done > real - TAPS) & (done < real):
+            gradient += _tail_gradient(a, d_tail, b, done, real, c, TAPS)
+        store(d_x, (b, done, c), gradient, done >= begin)
+        store(d_state, (b, t, c), gradient, (done < 0) & (span == 0))
+    for tap in tl.static_range(TAPS):
+        store(sums, (b, span, tap, c), d_weights[tap])
+    store(sums, (b, span, TAPS, c), d_bias)
+
+
+@triton.jit
+def _tail_gradient(a: Value, d_tail: Value, b: Value, t: Value, real: Value, c: Value, TAPS: tl.constexpr) -> Value:
+    """One of the last inputs is part of the new state, unless a document starts after it."""
+    kept = t < real
+    for lag in tl.static_range(1, TAPS - 1):
+        kept &= starts_at(a.starts, b, tl.where(t + lag < real, t + lag, -1)) == 0
+    return load(d_tail, (b, t - real + TAPS - 1, c), kept)

@@ -3,29 +3,43 @@
 A tuple's length is known when a kernel is compiled, so one source serves both, and the real form pays nothing.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 from hf_longctx.ops.gpu.memory import Value, load, store
 
+LOG2E = tl.constexpr(math.log2(math.e))  # the hardware's exponential has base 2
+
+
+@triton.jit
+def sigmoid(x: Value) -> Value:
+    """A reciprocal root, squared, takes two instructions where a division takes five or more."""
+    root = tl.rsqrt(1 + tl.exp2(-x * LOG2E))
+    return root * root
+
 
 @triton.jit
 def silu(x: Value) -> Value:
-    return x * tl.sigmoid(x)
+    return x * sigmoid(x)
 
 
 @triton.jit
 def silu_slope(x: Value) -> Value:
-    s = tl.sigmoid(x)
+    s = sigmoid(x)
     return s * (1 + x * (1 - s))
 
 
 @triton.jit
 def softplus(x: Value) -> Value:
-    """log(1 + e) alone would round the small steps that Mamba uses most."""
-    e = tl.exp(-tl.abs(x))
-    series = e * (1 - e * (1 / 2 - e * (1 / 3 - e * (1 / 4 - e * (1 / 5)))))
-    return tl.maximum(x, 0.0) + tl.where(e < 0.05, series, tl.log(1 + e))
+    """log(1 + e) would round the small steps that Mamba uses most. This sums its series, 2·atanh(e / (2 + e))."""
+    e = tl.exp2(-tl.abs(x) * LOG2E)
+    root = tl.rsqrt(2 + e)
+    s = e * root * root  # at most 1/3
+    q = s * s
+    series = 2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13))))))
+    return tl.maximum(x, 0.0) + s * series
 
 
 @triton.jit
@@ -34,17 +48,21 @@ def _part(index: Value, part: Value) -> Value:
 
 
 @triton.jit
-def load_number(x: Value, index: Value) -> Value:
-    return (load(x, _part(index, 0)), load(x, _part(index, 1))) if len(x.shape) > len(index) else (load(x, index),)
+def load_number(x: Value, index: Value, mask: Value = True) -> Value:
+    if len(x.shape) > len(index):
+        number = load(x, _part(index, 0), mask), load(x, _part(index, 1), mask)
+    else:
+        number = (load(x, index, mask),)
+    return number
 
 
 @triton.jit
-def store_number(x: Value, index: Value, number: Value) -> None:
+def store_number(x: Value, index: Value, number: Value, mask: Value = True) -> None:
     if len(number) == 2:
-        store(x, _part(index, 0), number[0])
-        store(x, _part(index, 1), number[1])
+        store(x, _part(index, 0), number[0], mask)
+        store(x, _part(index, 1), number[1], mask)
     else:
-        store(x, index, number[0])
+        store(x, index, number[0], mask)
 
 
 @triton.jit
@@ -74,32 +92,12 @@ def times(a: Value, b: Value) -> Value:
 
 
 @triton.jit
-def exp(a: Value) -> Value:
-    return scaled((tl.cos(a[1]), tl.sin(a[1])), tl.exp(a[0])) if len(a) == 2 else (tl.exp(a[0]),)
+def zero_like(a: Value) -> Value:
+    return (tl.zeros_like(a[0]), tl.zeros_like(a[1])) if len(a) == 2 else (tl.zeros_like(a[0]),)
 
 
 @triton.jit
-def total(a: Value, AXIS: tl.constexpr) -> Value:
-    first = tl.sum(a[0], AXIS, keep_dims=True)
-    return (first, tl.sum(a[1], AXIS, keep_dims=True)) if len(a) == 2 else (first,)
-
-
-@triton.jit
-def recurrence(decay: Value, drive: Value, REVERSE: tl.constexpr = False) -> Value:
-    """h ← decay·h + drive down the rows of a tile, from zero."""
-    if len(decay) == 2:
-        _, _, real, imaginary = tl.associative_scan((decay[0], decay[1], drive[0], drive[1]), 0, _complex_step, REVERSE)
-    else:
-        _, real = tl.associative_scan((decay[0], drive[0]), 0, _real_step, REVERSE)
-    return (real, imaginary) if len(decay) == 2 else (real,)
-
-
-@triton.jit
-def _real_step(decay_so_far: Value, h: Value, decay: Value, drive: Value) -> Value:
-    return decay * decay_so_far, decay * h + drive
-
-
-@triton.jit
-def _complex_step(p: Value, q: Value, x: Value, y: Value, a: Value, b: Value, u: Value, v: Value) -> Value:
-    """As `_real_step`, for p + qi, x + yi, a + bi and u + vi."""
-    return a * p - b * q, a * q + b * p, a * x - b * y + u, a * y + b * x + v
+def decay(A: Value, dt: Value, cut: Value) -> Value:
+    """exp(A·dt), or zero where `cut`. The cut joins the exponent, so that it costs no instruction for each state."""
+    magnitude = tl.exp2(A[0] * (dt * LOG2E) + tl.where(cut, float("-inf"), 0.0))
+    return scaled((tl.cos(A[1] * dt), tl.sin(A[1] * dt)), magnitude) if len(A) == 2 else (magnitude,)

@@ -1,45 +1,12 @@
-"""Tensors as the kernels see them. Any stride works, offsets are 64-bit, and an index past the end is masked."""
+"""How kernels read and write the `View`s of `launch.py`. Offsets are 64-bit, and a tile is masked past the end."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 # Inside a kernel: a scalar, a tile, None or a tuple of them. Triton evaluates annotations, and acts on narrower ones.
 Value: TypeAlias = tl.tensor
-
-
-class View(NamedTuple):
-    pointer: Any
-    shape: Any
-    strides: Any
-
-
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Tensors arrive as `View`s, inside named tuples too. A complex one gains a last axis for its two parts."""
-    first = args[0][0] if isinstance(args[0], tuple) else args[0]
-    if all(grid):
-        with torch.cuda.device_of(first):
-            kernel[grid](*map(_describe, args), enable_fp_fusion=True, **constants)
-
-
-def _describe(arg: Any) -> Any:
-    if isinstance(arg, Tensor):
-        x = torch.view_as_real(arg.resolve_conj()) if arg.is_complex() else arg
-        return View(x, tuple(x.shape), x.stride())
-    return type(arg)(*map(_describe, arg)) if isinstance(arg, tuple) else arg
-
-
-def block(size: int, most: int, least: int = 16) -> int:
-    """The side of a tile. `tl.dot` needs 16 or more."""
-    return max(least, min(most, triton.next_power_of_2(size)))
-
-
-def in_groups(x: Tensor | None, axis: int, groups: int) -> Any:
-    """With groups as an axis of their own, no tile lies across two of them."""
-    return None if x is None else x.unflatten(axis, (groups, -1))
 
 
 @triton.jit
@@ -48,20 +15,51 @@ def program(AXIS: tl.constexpr) -> Value:
 
 
 @triton.jit
+def _revealed(n: Value) -> Value:
+    """Undoes `launch._disguise`."""
+    return (n - 3) >> 1
+
+
+@triton.jit
+def size(x: Value, AXIS: tl.constexpr) -> Value:
+    return _revealed(x.shape[AXIS]) if x.varying > AXIS else x.shape[AXIS]
+
+
+@triton.jit
 def _locate(x: Value, index: Value, mask: Value) -> Value:
+    """Loops go along the second axis, so it comes last: the rest is then computed once."""
     pointers = x.pointer
     for axis in tl.static_range(len(index)):
-        position = tl.cast(index[axis], tl.int64)
-        pointers = pointers + position * x.strides[axis]
-        mask = tl.where(position < x.shape[axis], mask, False)
+        if axis != 1:
+            pointers, mask = _along(x, axis, index[axis], pointers, mask)
+    if len(index) > 1:
+        pointers, mask = _along(x, 1, index[1], pointers, mask)
     return pointers, mask
 
 
 @triton.jit
-def load(x: Value, index: Value, mask: Value = True) -> Value:
-    """In float32, and zero where masked. The caller masks negative positions."""
+def _along(x: Value, AXIS: tl.constexpr, position: Value, pointers: Value, mask: Value) -> Value:
+    wide = tl.cast(position, tl.int64)
+    if len(wide.shape) > 0:
+        mask = tl.where(position < size(x, AXIS), mask, False)  # the interpreter gives `&` of a scalar a wrong type
+    if AXIS == 0 and x.varying > 0:
+        pointers = pointers + wide * _revealed(x.strides[0]) * x.unit
+    else:
+        pointers = pointers + wide * x.strides[AXIS]
+    return pointers, mask
+
+
+@triton.jit
+def load_as_is(x: Value, index: Value, mask: Value = True) -> Value:
+    """In the tensor's own type, and zero where masked. The caller masks negative positions, and single indices."""
     pointers, inside = _locate(x, index, mask)
-    return tl.load(pointers, inside, other=0).to(tl.float32)
+    return tl.load(pointers, inside, other=0)
+
+
+@triton.jit
+def load(x: Value, index: Value, mask: Value = True) -> Value:
+    """As `load_as_is`, in float32."""
+    return load_as_is(x, index, mask).to(tl.float32)
 
 
 @triton.jit
@@ -73,4 +71,4 @@ def store(x: Value, index: Value, value: Value, mask: Value = True) -> None:
 @triton.jit
 def starts_at(starts: Value, b: Value, t: Value) -> Value:
     """1 where a document starts, else 0."""
-    return (t * 0 if starts is None else load(starts, (b, t), t >= 0)).to(tl.int32)
+    return tl.cast(t * 0 if starts is None else load_as_is(starts, (b, t), t >= 0), tl.int32)

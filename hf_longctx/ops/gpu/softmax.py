@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_longctx.ops.gpu.memory import Value, block, program
+from hf_longctx.ops.gpu.launch import block
+from hf_longctx.ops.gpu.memory import Value, program
 
 _WIDEST_TILE, _WARPS = 4096, 4
 

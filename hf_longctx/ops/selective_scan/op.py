@@ -9,7 +9,9 @@ from hf_longctx.ops.selective_scan.portable import portable
 from hf_longctx.ops.selective_scan.reference import ScanArgs, reference
 from hf_longctx.ops.tensors import check_shapes
 
-CHUNK = 32  # the kernels keep the state once per chunk, and backward recomputes the states between
+# The kernels keep the state once in so many tokens, and backward recomputes the states between.
+CHUNK = 32  # on a CPU
+SPAN = 128  # on a GPU
 
 
 def selective_scan(a: ScanArgs, backend: Backend | None = None) -> tuple[Tensor, Tensor]:
@@ -27,15 +29,21 @@ def selective_scan(a: ScanArgs, backend: Backend | None = None) -> tuple[Tensor,
 
 
 def outputs(a: ScanArgs) -> Outputs:
-    """The output, the last state, and the state that enters each chunk."""
+    return a.u.new_empty(a.u.shape), a.u.new_empty((a.u.shape[0], *a.A.shape), dtype=state_dtype(a))
+
+
+def state_dtype(a: ScanArgs) -> torch.dtype:
+    return torch.complex64 if a.A.is_complex() else torch.float32
+
+
+def kept(a: ScanArgs, backend: Backend) -> Outputs:
+    """The state that enters each chunk or, on a GPU, each span but the first."""
     (batch, length, channels), size = a.u.shape, a.A.shape[1]
-    dtype = torch.complex64 if a.A.is_complex() else torch.float32
-    chunks = (length + CHUNK - 1) // CHUNK if a.save else 0
-    return (
-        a.u.new_empty(a.u.shape),
-        a.u.new_empty((batch, channels, size), dtype=dtype),
-        a.u.new_empty((batch, chunks, size, channels), dtype=dtype),
-    )
+    if backend == "triton":
+        shape = batch, (length - 1) // SPAN, channels, size
+    else:
+        shape = batch, (length + CHUNK - 1) // CHUNK if a.save else 0, size, channels
+    return (a.u.new_empty(shape, dtype=state_dtype(a)),)
 
 
-op = KernelOp("selective_scan", ScanArgs, results=2, outputs=outputs, reference=reference, portable=portable)
+op = KernelOp("selective_scan", ScanArgs, results=2, outputs=outputs, reference=reference, portable=portable, kept=kept)

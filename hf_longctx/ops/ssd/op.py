@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from hf_longctx.messages import say_once
 from hf_longctx.ops.backend import Backend
 from hf_longctx.ops.kernel_op import KernelOp, Outputs
 from hf_longctx.ops.ssd.portable import portable
 from hf_longctx.ops.ssd.reference import SSDArgs, reference
 from hf_longctx.ops.tensors import check_shapes
 
-_LARGEST_STATE = 256
+SPAN = 512  # on a GPU, forward keeps the state once in so many tokens
 
 
 def ssd(a: SSDArgs, backend: Backend | None = None) -> tuple[Tensor, Tensor]:
@@ -22,10 +21,6 @@ def ssd(a: SSDArgs, backend: Backend | None = None) -> tuple[Tensor, Tensor]:
     check_shapes(a, state=(batch, heads, width, size), starts=(batch, length))
     if heads % groups or length == 0:
         raise ValueError(f"SSD needs a token or more, and groups ({groups}) that divide heads ({heads}).")
-    if backend is None and a.x.is_cuda and size > _LARGEST_STATE:
-        backend = "torch"
-        if not torch.compiler.is_compiling():
-            say_once(f"Using the slower torch path for SSD: the CUDA kernel holds states of up to {_LARGEST_STATE}.")
     y, state = op(a, backend)
     return y, state
 
@@ -35,4 +30,11 @@ def outputs(a: SSDArgs) -> Outputs:
     return a.x.new_empty(a.x.shape), a.x.new_empty((batch, heads, width, a.B.shape[3]), dtype=torch.float32)
 
 
-op = KernelOp("ssd", SSDArgs, results=2, outputs=outputs, reference=reference, portable=portable)
+def kept(a: SSDArgs, backend: Backend) -> Outputs:
+    """On a GPU, the state that enters each span but the first."""
+    batch, length, heads, width = a.x.shape
+    shape = batch, (length - 1) // SPAN, heads, width, a.B.shape[3]
+    return (a.x.new_empty(shape, dtype=torch.float32),) if backend == "triton" else ()
+
+
+op = KernelOp("ssd", SSDArgs, results=2, outputs=outputs, reference=reference, portable=portable, kept=kept)
