@@ -12,6 +12,9 @@ from torch import nn
 from hf_longctx.layers.tiles import CPU_TILE_BYTES, TILE_BYTES
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.ops.logprobs import CHUNK_BYTES, CPU_CHUNK_BYTES
+from hf_longctx.ops.selective_scan.op import CHUNK
+from hf_longctx.ops.selective_scan.op import SPAN as SCAN_SPAN
+from hf_longctx.ops.ssd.op import SPAN as SSD_SPAN
 
 _HEAP_SLACK = 160 << 20  # freed blocks that the C library holds on to, as measured
 
@@ -39,7 +42,7 @@ def cache_bytes(config: Any, length: int, source_length: int, itemsize: int) -> 
         if kind == "attention":
             pattern, width = config.attention_pattern(layer), config.num_key_value_heads * config.head_dim
             tokens = min(length, pattern.window - 1 + pattern.sinks) if pattern.window else length
-            keys += (3 if pattern.sinks else 2) * width * tokens * itemsize
+            keys += (3 if pattern.sinks or pattern.neighbors else 2) * width * tokens * itemsize
             convolved = config.num_attention_heads * config.head_dim + 2 * width
             state += max(config.attention_conv_kernel - 1, 0) * convolved * itemsize
         else:
@@ -124,12 +127,16 @@ def _mixer(config: Any, kind: str, setup: Setup) -> tuple[int, int]:
         return (hidden + 3 * queries + 2 * keys) * item, (hidden + 3 * queries + 2 * keys) * item + hidden * widened
     channels = config.mamba_channels
     if kind == "mamba1":
-        states = channels * config.mamba1_state_size * 4 // 32
-        added = 4 * channels * item + 5 * channels * widened + (0 if setup.on_cpu else 4 * states)
-        return (hidden + 5 * channels) * item + states, added
-    selection, states = 2 * config.mamba2_groups * config.mamba2_state_size, channels * config.mamba2_state_size // 64
-    kept = (hidden + 5 * channels + 2 * selection) * item
-    return kept, (channels + selection) * item + 3 * channels * widened + states * (4 if setup.on_cpu else 2 * item)
+        state = channels * config.mamba1_state_size * 4
+        states = state // (CHUNK if setup.on_cpu else SCAN_SPAN)
+        # On a GPU: five states a span, a float32 for each channel, and a part of B's and C's gradients for every 32.
+        walks = 0 if setup.on_cpu else 5 * states + 4 * channels + 2 * state // 32
+        return (hidden + 5 * channels) * item + states, 4 * channels * item + 5 * channels * widened + walks
+    selection, state = 2 * config.mamba2_groups * config.mamba2_state_size, channels * config.mamba2_state_size
+    kept = (hidden + 5 * channels + 2 * selection) * item + (0 if setup.on_cpu else state * 4 // SSD_SPAN)
+    # Backward records the state at each chunk, and on a GPU its gradient too.
+    recorded = state * 4 // 64 if setup.on_cpu else 2 * state * item // (128 // item)
+    return kept, (channels + selection) * item + 3 * channels * widened + recorded
 
 
 def _stock(config: Any, length: int, source_length: int, setup: Setup) -> tuple[int, int]:

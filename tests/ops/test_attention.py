@@ -52,3 +52,11 @@ def test_decoding_a_padded_batch_copies_no_keys(pattern):
     with Calls() as calls:
         attention(*qkv, segments, pattern)
     assert calls.largest <= qkv[1].numel()
+
+
+def test_layers_that_share_a_window_but_not_their_sinks():
+    segments = case(PATTERNS[1], 1, 21, True)[1]
+    for pattern in PATTERNS[1:]:
+        qkv = case(pattern, 1, 21, True)[0]
+        with torch.no_grad():
+            close(attention(*qkv, segments, pattern), reference(*(t.double() for t in qkv), segments, pattern))

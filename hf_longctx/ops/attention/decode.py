@@ -64,7 +64,7 @@ def decode_in_place(
         document = _Span(torch.zeros_like(past), (past + 1).clamp(max=slots))
         return torch.arange(len(q), device=q.device), slot, document
 
-    rows, slot, document = segments.once(("buffers", pattern.window), places)
+    rows, slot, document = segments.once(("buffers", pattern.window, pattern.sinks), places)
     keys[rows, :, slot], values[rows, :, slot] = k[:, :, 0].to(keys.dtype), v[:, :, 0].to(values.dtype)
     return _attend(q.to(keys.dtype), keys, values, segments, pattern, document).to(q.dtype)
 
@@ -84,7 +84,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Patter
         spans = _visible(document, pattern)
         return [span.sequences(kv_heads, slots) if fused else span.mask(slots) for span in spans]
 
-    visible = segments.once(("visible", pattern.window, slots, fused), describe)
+    visible = segments.once(("visible", pattern.window, pattern.sinks, slots, kv_heads, fused), describe)
     halves = list(zip(q.split(width, 3), k.split(width, 3), visible))  # the window's features, then any sinks'
     if fused:
         parts = [

@@ -17,33 +17,32 @@ from hf_longctx.ops.gpu.maths import silu, silu_slope
 from hf_longctx.ops.gpu.memory import Value, load, load_as_is, size, starts_at, store
 from hf_longctx.ops.kernel_op import Gradients, Outputs
 
-TUNE = {
-    "forward": {"T": 32, "D": 256, "num_warps": 2, "AHEAD": 4},
-    "backward": {"T": 64, "D": 256, "num_warps": 2, "AHEAD": 4},
-}
+_CHANNELS, _WARPS = 256, 2  # of a program
+_FORWARD_SPAN, _BACKWARD_SPAN = 32, 64  # tokens; backward stores a part of the weight's gradient for each span
+_AHEAD = 4  # how many tokens' loads are under way
 
 
-def forward(args: ConvArgs) -> Outputs:
-    a, (batch, length, channels), (y, tail) = _prepare(args), args.x.shape, outputs(args)
-    tile = TUNE["forward"]
-    grid = count(channels, tile["D"]) * count(length, tile["T"]), batch
-    launch(_forward, grid, a, y, tail, TAPS=args.weight.shape[1], SILU=bool(a.silu), **tile)
+def forward(a: ConvArgs) -> Outputs:
+    y, tail = outputs(a)
+    _launch(_forward, a, _FORWARD_SPAN, y, tail)
     return y, tail
 
 
-def backward(args: ConvArgs, d_y: Tensor, d_tail: Tensor) -> Gradients:
-    a, (batch, length, channels), (d_x, d_state) = _prepare(args), args.x.shape, outputs(args)
-    tile = TUNE["backward"]
-    taps, spans = args.weight.shape[1], count(length, tile["T"])
-    sums = a.x.new_empty((batch, spans, taps + 1, channels), dtype=torch.float32)  # each tap's, then the bias's
-    grid = count(channels, tile["D"]) * spans, batch
-    launch(_backward, grid, a, dense(d_y), dense(d_tail), d_x, d_state, sums, TAPS=taps, SILU=bool(a.silu), **tile)
+def backward(a: ConvArgs, d_y: Tensor, d_tail: Tensor) -> Gradients:
+    (batch, length, channels), taps, (d_x, d_state) = a.x.shape, a.weight.shape[1], outputs(a)
+    # Each tap's gradient, then the bias's.
+    sums = a.x.new_empty((batch, count(length, _BACKWARD_SPAN), taps + 1, channels), dtype=torch.float32)
+    _launch(_backward, a, _BACKWARD_SPAN, dense(d_y), dense(d_tail), d_x, d_state, sums)
     summed = sums.sum((0, 1))
     return {"x": d_x, "state": d_state, "weight": summed[:-1].mT, "bias": summed[-1]}
 
 
-def _prepare(a: ConvArgs) -> Any:
-    return a._replace(x=dense(a.x), weight=fixed(a.weight), bias=fixed(a.bias), state=dense(a.state))
+def _launch(kernel: Any, a: ConvArgs, span: int, *tensors: Tensor) -> None:
+    batch, length, channels = a.x.shape
+    grid = count(channels, _CHANNELS) * count(length, span), batch
+    constants = {"T": span, "D": _CHANNELS, "TAPS": a.weight.shape[1], "SILU": bool(a.silu), "AHEAD": _AHEAD}
+    a = a._replace(x=dense(a.x), weight=fixed(a.weight), bias=fixed(a.bias), state=dense(a.state))
+    launch(kernel, grid, a, *tensors, **constants, num_warps=_WARPS)
 
 
 @triton.jit
@@ -55,7 +54,7 @@ def _place(a: Value, D: tl.constexpr) -> Value:
 
 @triton.jit
 def _parameters(a: Value, c: Value, TAPS: tl.constexpr) -> Value:
-    weights = ()
+    weights: Value = ()
     for tap in tl.static_range(TAPS):
         weights += (load(a.weight, (c, tap)),)
     return weights, tl.zeros_like(weights[0]) if a.bias is None else load(a.bias, (c,))
@@ -64,7 +63,8 @@ def _parameters(a: Value, c: Value, TAPS: tl.constexpr) -> Value:
 @triton.jit
 def _window_before(a: Value, b: Value, end: Value, c: Value, TAPS: tl.constexpr) -> Value:
     """Its oldest place is spare, for the input that falls out next. Negative positions lie in the state."""
-    window, seen = (), end >= 0
+    window: Value = ()
+    seen = end >= 0
     for lag in tl.static_range(1, TAPS):
         t = end - lag
         x = load(a.x, (b, t, c), seen & (t >= 0))
@@ -76,7 +76,7 @@ def _window_before(a: Value, b: Value, end: Value, c: Value, TAPS: tl.constexpr)
 
 @triton.jit
 def _slide(window: Value, x: Value, cut: Value) -> Value:
-    slid = ()
+    slid: Value = ()
     for tap in tl.static_range(1, len(window)):
         slid += (tl.where(cut, 0.0, window[tap]),)
     return slid + (x,)
@@ -88,6 +88,15 @@ def _convolve(window: Value, weights: Value, bias: Value) -> Value:
     for tap in tl.static_range(len(window)):
         out += weights[tap] * window[tap]
     return out
+
+
+@triton.jit
+def _add_to_latest(sums: Value, terms: Value, factor: Value, places: Value) -> Value:
+    """Add each term times `factor` to its sum, in the last so many places."""
+    added: Value = ()
+    for tap in tl.static_range(len(sums)):
+        added += (tl.where(len(sums) - tap <= places, sums[tap] + terms[tap] * factor, sums[tap]),)
+    return added
 
 
 @triton.jit
@@ -140,20 +149,18 @@ def _backward(
     begin, end = span * T, tl.minimum((span + 1) * T, size(a.x, 1))
     window, real = _window_before(a, b, begin, c, TAPS), _real_tokens(a, b)
     pending = [tl.zeros_like(x) for x in window]  # the gradients so far of the window's inputs
-    d_weights, d_bias, in_document = pending, tl.zeros_like(bias), TAPS + span * 0
+    d_weights, d_bias = pending, tl.zeros_like(bias)
+    seen = TAPS + span * 0  # how many of the latest inputs are in the output's document
     for t in tl.range(begin, end + TAPS - 1, num_stages=AHEAD):
         inside = t < size(a.x, 1)
         cut = starts_at(a.starts, b, tl.where(inside, t, -1)) != 0
         window, d_out = _slide(window, load(a.x, (b, t, c), inside), cut), load(d_y, (b, t, c), inside)
-        in_document = tl.where(cut, 1, in_document + 1)  # how many of the latest inputs this output sees
+        seen = tl.where(cut, 1, seen + 1)
         if SILU:
             d_out *= silu_slope(_convolve(window, weights, bias))
-        own, slid = tl.where(t < end, d_out, 0.0), _slide(pending, tl.zeros_like(bias), False)
-        new_pending, new_d_weights = (), ()
-        for tap in tl.static_range(TAPS):
-            new_pending += (tl.where(TAPS - tap <= in_document, slid[tap] + weights[tap] * d_out, slid[tap]),)
-            new_d_weights += (d_weights[tap] + own * window[tap],)
-        pending, d_weights, d_bias = new_pending, new_d_weights, d_bias + own
+        pending = _add_to_latest(_slide(pending, tl.zeros_like(bias), False), weights, d_out, seen)
+        own = tl.where(t < end, d_out, 0.0)
+        d_weights, d_bias = _add_to_latest(d_weights, window, own, TAPS), d_bias + own
 
         done = t - (TAPS - 1)  # no later output reaches this input
         gradient = pending[0]

@@ -50,7 +50,7 @@ def _part(index: Value, part: Value) -> Value:
 @triton.jit
 def load_number(x: Value, index: Value, mask: Value = True) -> Value:
     if len(x.shape) > len(index):
-        number = load(x, _part(index, 0), mask), load(x, _part(index, 1), mask)
+        number: Value = load(x, _part(index, 0), mask), load(x, _part(index, 1), mask)
     else:
         number = (load(x, index, mask),)
     return number

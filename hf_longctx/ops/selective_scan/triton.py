@@ -88,7 +88,7 @@ def backward(args: ScanArgs, d_y: Tensor, d_state: Tensor, states: Tensor) -> Gr
         name: a.u.new_empty(batch, spans, groups, width, dtype=torch.float32) for name in _given(a, "D", "delta_bias")
     }
     d = ScanArgs(**found)
-    walked = _Walked(*(per_span() for _ in range(4)), a.u.new_empty(a.u.shape, dtype=torch.float32))
+    walked = _Walked(per_span(), per_span(), per_span(), per_span(), a.u.new_empty(a.u.shape, dtype=torch.float32))
     launch(_walk_forward, (tiles * spans, batch), a, d_y, states, walked, d, **tile)
     pass_states(walked.adjoint, walked.through, d_last)
     launch(_walk_back, (tiles * spans, batch), a, d_y, d_last, walked, d, **tile)

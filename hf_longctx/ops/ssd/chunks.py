@@ -14,9 +14,17 @@ from hf_longctx.ops.ssd.reference import SSDArgs
 LOG, DOCUMENT, ENTERING, LEAVING, DT = map(tl.constexpr, range(5))
 
 
+# A tile's sides are the most that fit in the registers. In float32 each operand takes more, and they are halved.
 def chunk_size(a: SSDArgs) -> int:
-    """In tokens. A float32 product takes three passes, and their operands fill the registers."""
-    return 64 if a.x.itemsize == 2 else 32
+    return 128 // a.x.itemsize
+
+
+def features_in_a_tile(a: SSDArgs) -> int:
+    return block(a.x.shape[3], 128 // a.x.itemsize)
+
+
+def states_in_a_tile(a: SSDArgs) -> int:
+    return block(a.B.shape[3], 256 // a.x.itemsize)
 
 
 def chunk_factors(a: SSDArgs) -> Tensor:

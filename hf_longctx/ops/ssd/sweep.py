@@ -10,14 +10,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_longctx.ops.gpu.launch import block, count, launch
+from hf_longctx.ops.gpu.launch import count, launch
 from hf_longctx.ops.gpu.memory import Value, load, load_as_is, size, store
 from hf_longctx.ops.gpu.states import entering, pass_states
 from hf_longctx.ops.ssd import op
-from hf_longctx.ops.ssd.chunks import DT, ENTERING, LEAVING, decay_between, dot, factor, group_of, through
+from hf_longctx.ops.ssd.chunks import (
+    DT,
+    ENTERING,
+    LEAVING,
+    decay_between,
+    dot,
+    factor,
+    features_in_a_tile,
+    group_of,
+    states_in_a_tile,
+    through,
+)
 from hf_longctx.ops.ssd.reference import SSDArgs
-
-TUNE = {"y": {"num_warps": 4, "num_stages": 2}, "other": {"num_warps": 4, "num_stages": 3}}
 
 
 def span_states(a: SSDArgs, factors: Tensor, reverse: bool = False) -> Tensor:
@@ -34,7 +43,7 @@ def span_states(a: SSDArgs, factors: Tensor, reverse: bool = False) -> Tensor:
 def sweep_outputs(a: SSDArgs, factors: Tensor, states: Tensor, last: Tensor) -> Tensor:
     """Return the output, and fill `last` with the state at the row's end."""
     batch, length, heads, width = a.x.shape
-    parts = count(a.B.shape[3], _states_in_a_tile(a))  # the output is a sum over the states
+    parts = count(a.B.shape[3], states_in_a_tile(a))  # the output is a sum over the states
     y = a.x.new_empty((batch, length, parts, heads, width), dtype=a.x.dtype if parts == 1 else torch.float32)
     _launch(a, factors, states.shape[1] + 1, False, states=states, y=y, last=last)
     return y.view(a.x.shape) if parts == 1 else y.sum(2).to(a.x.dtype)
@@ -47,17 +56,13 @@ def chunk_states(a: SSDArgs, factors: Tensor, states: Tensor, last: Any = None, 
     return record
 
 
-def _states_in_a_tile(a: SSDArgs) -> int:
-    return block(a.B.shape[3], 128 if a.x.itemsize == 2 else 64)
-
-
 def _launch(a: SSDArgs, factors: Tensor, spans: int, reverse: bool, **given: Tensor) -> None:
     batch, _, heads, width = a.x.shape
-    tokens, side, states = factors.shape[4], block(width, 128 // a.x.itemsize), _states_in_a_tile(a)
+    tokens, side, states = factors.shape[4], features_in_a_tile(a), states_in_a_tile(a)
     grid = heads * spans, count(width, side) * count(a.B.shape[3], states), batch
     tensors = (given.get(name) for name in ("states", "ends", "decays", "y", "record", "last"))
     tile = {"T": tokens, "P": side, "N": states, "CHUNKS": op.SPAN // tokens, "REVERSE": reverse}
-    launch(_sweep, grid, a, factors, *tensors, **tile, **TUNE["y" if "y" in given else "other"])
+    launch(_sweep, grid, a, factors, *tensors, **tile, num_stages=2 if "y" in given else 3)
 
 
 @triton.jit
@@ -91,16 +96,17 @@ def _sweep(
             store(record, chunk + (n[:, None], p), H)
         if y is not None:
             C = load_as_is(a.C, (b, t[:, None], group, n[None, :]))
-            weights = decay_between(a, factors, chunk, i[:, None], i[None, :]) * factor(factors, chunk, DT, i[None, :])
             out = dot(a, C, H) * factor(factors, chunk, ENTERING, i[:, None])
-            out = dot(a, dot(a, C, B_T) * weights, x, out)
-            store(y, (b, t[:, None], part, head, p), out + load(a.D, (head,), part == 0) * x)
         if REVERSE:
             share = factor(factors, chunk, ENTERING, i[:, None])
         else:
             share = factor(factors, chunk, LEAVING, i[:, None]) * factor(factors, chunk, DT, i[:, None])
         left = through(factors, chunk)
         H, decayed = dot(a, B_T, x * share, H * left), decayed * left
+        if y is not None:  # the rest of it comes last, when the registers that the update of H needs are free
+            weights = dot(a, C, B_T) * decay_between(a, factors, chunk, i[:, None], i[None, :])
+            out = dot(a, weights * factor(factors, chunk, DT, i[None, :]), x, out)
+            store(y, (b, t[:, None], part, head, p), out + load(a.D, (head,), part == 0) * x)
     if states is None:
         store(ends, (b, span) + place, H)
         store(decays, (b, span, head), decayed, tl.program_id(1) == 0)

@@ -21,15 +21,17 @@ from hf_longctx.ops.ssd.chunks import (
     decay_between,
     dot,
     factor,
+    features_in_a_tile,
     group_of,
+    states_in_a_tile,
     through,
 )
 from hf_longctx.ops.ssd.op import kept
 from hf_longctx.ops.ssd.reference import SSDArgs
 from hf_longctx.ops.ssd.sweep import chunk_states, span_states, sweep_outputs
 
-_SHARES = 4  # at most so many programs divide a group's heads, each with its own part of B's and C's gradients
-TUNE = {"input": {"N": 64, "num_warps": 4, "num_stages": 2}, "shared": {"N": 128, "num_warps": 4, "num_stages": 2}}
+# For the gradients of B and C, up to _SHARES programs divide a group's heads, and take about _HEADS or more each.
+_SHARES, _HEADS = 4, 6
 
 
 def forward(args: SSDArgs) -> Outputs:
@@ -47,29 +49,26 @@ def forward(args: SSDArgs) -> Outputs:
 
 def backward(args: SSDArgs, d_y: Tensor, d_state: Tensor, spans: Tensor) -> Gradients:
     a, d_y = _prepare(args), dense(d_y)
-    factors, d_first = chunk_factors(a), torch.empty_like(d_state, memory_format=torch.contiguous_format)
+    factors, d_first = chunk_factors(a), d_state.new_empty(d_state.shape)
     mirrored = a._replace(x=d_y, B=a.C, state=d_state.contiguous())
     states = chunk_states(a, factors, spans)
     adjoints = chunk_states(mirrored, factors, span_states(mirrored, factors, reverse=True), d_first, reverse=True)
 
-    (batch, length, heads, width), (groups, states_size) = a.x.shape, a.B.shape[2:]
-    chunks, tile = factors.shape[1], {"T": factors.shape[4], "P": block(width, 128 // a.x.itemsize)}
-    d_x, d_dt, per_head = (
-        a.x.new_empty(a.x.shape),
-        a.dt.new_empty(a.dt.shape),
-        factors.new_empty(batch, chunks, 2, heads),
-    )
-    tile |= TUNE["input"] | {"N": block(states_size, TUNE["input"]["N"] * 2 // a.x.itemsize)}
-    launch(_input_gradients, (heads * chunks, batch), a, factors, d_y, states, adjoints, d_x, d_dt, per_head, **tile)
+    batch, chunks, heads, _, tokens = factors.shape
+    length, groups, state_size = a.B.shape[1:]
+    tile = {"T": tokens, "P": features_in_a_tile(a), "num_stages": 2}
+    d_x, d_dt = a.x.new_empty(a.x.shape), a.dt.new_empty(a.dt.shape)
+    per_head = factors.new_empty(batch, chunks, 2, heads)
+    tensors = d_y, states, adjoints, d_x, d_dt, per_head
+    launch(_input_gradients, (heads * chunks, batch), a, factors, *tensors, **tile, N=block(state_size, 32))
     d_A, d_D = per_head.sum((0, 1))
     grads = {"x": d_x, "dt": d_dt, "A": d_A, "D": d_D, "state": d_first}
 
-    shares = min(_SHARES, count(heads // groups, 6))
-    tile |= TUNE["shared"] | {"N": block(states_size, TUNE["shared"]["N"] * 2 // a.x.itemsize)}
-    grid = chunks, groups * shares * count(states_size, tile["N"]), batch
-    parts = factors.new_empty(batch, length, shares, groups, states_size)
-    for name, tensors in {"B": (a.x, d_y, adjoints, a.C), "C": (d_y, a.x, states, a.B)}.items():
-        launch(_B_or_C_gradient, grid, a, factors, *tensors, parts, OF_B=name == "B", **tile)
+    shares, side = min(_SHARES, count(heads // groups, _HEADS)), states_in_a_tile(a)
+    grid = chunks, groups * shares * count(state_size, side), batch
+    parts = factors.new_empty(batch, length, shares, groups, state_size)
+    for name, roles in {"B": (a.x, d_y, adjoints, a.C), "C": (d_y, a.x, states, a.B)}.items():
+        launch(_B_or_C_gradient, grid, a, factors, *roles, parts, **tile, N=side, OF_B=name == "B")
         grads[name] = parts.sum(2)
     return grads
 
@@ -126,20 +125,21 @@ def _input_gradients(
     ending, overlap = tl.zeros((T,), tl.float32), tl.zeros((N,), tl.float32)
     for first in range(0, size(a.x, 3), P):
         p = first + tl.arange(0, P)[None, :]
+        x, d_Y = load_as_is(a.x, (b, t[:, None], head, p)), load_as_is(d_y, (b, t[:, None], head, p))
+        paths = dot(a, x, tl.trans(d_Y)) * weights * dt[:, None]
+        ending += tl.sum(paths, 0) - tl.sum(paths, 1)
         read, written = tl.zeros((T, P), tl.float32), tl.zeros((T, P), tl.float32)  # C H and B dH
         for low in range(0, size(a.B, 3), N):
             n = low + tl.arange(0, N)
-            H, d_H = load_as_is(states, chunk + (n[:, None], p)), load_as_is(adjoints, chunk + (n[:, None], p))
+            place = b, index, head, n[:, None], p
+            H, d_H = load_as_is(states, place), load_as_is(adjoints, place)
             read = dot(a, load_as_is(a.C, (b, t[:, None], group, n[None, :])), H, read)
             written = dot(a, load_as_is(a.B, (b, t[:, None], group, n[None, :])), d_H, written)
             overlap += tl.sum(H.to(tl.float32) * d_H, 1)
-        x, d_Y = load_as_is(a.x, (b, t[:, None], head, p)), load_as_is(d_y, (b, t[:, None], head, p))
         from_state, to_state = from_state + tl.sum(d_Y * read, 1), to_state + tl.sum(x * written, 1)
         d_X = dot(a, weights, d_Y, leaving[:, None] * written)
         store(d_x, (b, t[:, None], head, p), d_X * dt[:, None] + d_Y * load(a.D, (head,)))
         d_step, d_skip = d_step + tl.sum(d_X * x, 1), d_skip + tl.sum(d_Y.to(tl.float32) * x, 1)
-        paths = dot(a, x, tl.trans(d_Y)) * weights * dt[:, None]
-        ending += tl.sum(paths, 0) - tl.sum(paths, 1)
 
     # A token's log-decay acts on each path that crosses it: those that end at it or later, less those that begin so.
     ending += from_state * factor(factors, chunk, ENTERING, i)
