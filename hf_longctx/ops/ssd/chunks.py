@@ -10,8 +10,9 @@ from hf_longctx.ops.gpu.maths import LOG2E
 from hf_longctx.ops.gpu.memory import Value, load, size, starts_at, store
 from hf_longctx.ops.ssd.reference import SSDArgs
 
-# The rows of a chunk's factors. LOG is the cumulative log₂ decay, and DOCUMENT counts the boundaries so far.
-LOG, DOCUMENT, ENTERING, LEAVING, DT = map(tl.constexpr, range(5))
+# The rows of a chunk's factors. LOG is the cumulative log₂ decay. A token's document has the chunk's tokens from
+# BEGIN to just before END.
+LOG, ENTERING, LEAVING, DT, BEGIN, END = map(tl.constexpr, range(6))
 
 
 # A tile's sides are the most that fit in the registers. In float32 each operand takes more, and they are halved.
@@ -28,9 +29,9 @@ def states_in_a_tile(a: SSDArgs) -> int:
 
 
 def chunk_factors(a: SSDArgs) -> Tensor:
-    """(batch, chunks, heads, 5, tokens). The kernels load these, so that none has a cumulative sum in its loop."""
+    """(batch, chunks, heads, 6, tokens). The kernels load these, so that none has a cumulative sum in its loop."""
     (batch, length, heads), tokens = a.dt.shape, chunk_size(a)
-    factors = a.x.new_empty((batch, count(length, tokens), heads, 5, tokens), dtype=torch.float32)
+    factors = a.x.new_empty((batch, count(length, tokens), heads, 6, tokens), dtype=torch.float32)
     side = block(heads, 8, 1)
     launch(_factors, (factors.shape[1], count(heads, side), batch), a, factors, T=tokens, H=side, num_warps=2)
     return factors
@@ -46,10 +47,13 @@ def _factors(a: Value, out: Value, T: tl.constexpr, H: tl.constexpr) -> None:
     reaches_the_end = document == tl.max(document, 1, keep_dims=True)
     leaving = tl.exp2(tl.min(log, 1, keep_dims=True) - log)
     store(out, (b, chunk, head, LOG, i), log)
-    store(out, (b, chunk, head, DOCUMENT, i), document)
     store(out, (b, chunk, head, ENTERING, i), tl.where(document == 0, tl.exp2(log), 0.0))
     store(out, (b, chunk, head, LEAVING, i), tl.where(reaches_the_end, leaving, 0.0))
     store(out, (b, chunk, head, DT, i), dt)
+    if a.starts is not None:
+        other = tl.reshape(document, (T, 1))
+        store(out, (b, chunk, head, BEGIN, i), tl.sum(tl.where(other < document, 1, 0), 0, keep_dims=True))
+        store(out, (b, chunk, head, END, i), tl.sum(tl.where(other <= document, 1, 0), 0, keep_dims=True))
 
 
 @triton.jit
@@ -64,7 +68,11 @@ def decay_between(a: Value, factors: Value, chunk: Value, later: Value, earlier:
     exponent = factor(factors, chunk, LOG, later) - factor(factors, chunk, LOG, earlier)
     sees = later >= earlier
     if a.starts is not None:
-        sees &= factor(factors, chunk, DOCUMENT, later) == factor(factors, chunk, DOCUMENT, earlier)
+        # A thread holds two rows and many columns, so the bound is loaded for the row.
+        if later.shape[1] == 1:
+            sees &= earlier >= factor(factors, chunk, BEGIN, later).to(tl.int32)
+        else:
+            sees &= later < factor(factors, chunk, END, earlier).to(tl.int32)
     return tl.where(sees, tl.exp2(tl.minimum(exponent, 0.0)), 0.0)
 
 

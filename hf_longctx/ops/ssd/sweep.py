@@ -88,7 +88,8 @@ def _sweep(
     p, n = tl.program_id(1) // parts * P + tl.arange(0, P)[None, :], part * N + tl.arange(0, N)
     place, decayed = (head, p, n[:, None]), 1.0
     H = tl.zeros((N, P), tl.float32) if states is None else entering(a.state, states, b, span, place)[0]
-    for turn in range(span * CHUNKS, tl.minimum((span + 1) * CHUNKS, chunks)):
+    # Addresses that are computed before the loop would take the last free registers.
+    for turn in tl.range(span * CHUNKS, tl.minimum((span + 1) * CHUNKS, chunks), disable_licm=True):
         index = chunks - 1 - turn if REVERSE else turn
         chunk, t = (b, index, head), index * T + i
         x, B_T = load_as_is(a.x, (b, t[:, None], head, p)), load_as_is(a.B, (b, t[None, :], group, n[:, None]))
