@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_longctx.data import encode, read, shapes, template, turns
-from hf_longctx.data.encode import Encoder
+from hf_longctx.data import encode, omissions, read, shapes, template, turns
+from hf_longctx.data.encode import WINDOW, Encoder
 from hf_longctx.data.shapes import Chat, Completion, Example, Preference, Text, recognise
 from hf_longctx.data.sources import Source, as_source
+from hf_longctx.data.turns import brief
 from hf_longctx.messages import InputError, logger
 from hf_longctx.ops.logprobs import IGNORE
 
@@ -21,7 +23,9 @@ Objective = Literal["pretrain", "sft", "dpo"]
 Row = dict[str, Any]
 
 LEFT_OUT = {"bad": "are faulty", "rejected": "are marked label: false", "empty": "have nothing to supervise"}
+_NO_PAIR = "DPO needs records with a chosen and a rejected answer."
 _BATCH = 64
+_MOST_NOTES = 20
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ def load_corpus(
     source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objective, skip: bool, streaming: bool = False
 ) -> Corpus:
     import datasets
+    import pyarrow.compute
 
     if objective not in ("pretrain", "sft", "dpo"):
         raise InputError(f"objective must be pretrain, sft or dpo, not {objective!r}.")
@@ -65,9 +70,12 @@ def load_corpus(
         return _rows(source, Encoder(tokenizer), objective, skip)
 
     def stream() -> Iterator[Row]:
-        left_out: Counter[str] = Counter()
+        left_out, said = Counter[str](), set[str]()
         for row in rows():
             left_out[row["left_out"]] += 1
+            for note in sorted(set(row["notes"]) - said):  # at once, since a stream may never reach its end
+                logger.warning(f"{source}: in some records, {note}.")
+            said.update(row["notes"])
             if not row["left_out"]:
                 yield {name: row[name] for name in columns}
         _report(source, left_out)
@@ -75,11 +83,12 @@ def load_corpus(
     if streaming or isinstance(source.path, datasets.IterableDataset):
         return Corpus(datasets.IterableDataset.from_generator(stream, datasets.Features(columns)), Counter(), Counter())
 
-    # Records that are left out stay in the cache as empty rows, so that they are counted on every use.
-    features = datasets.Features(columns | {"shape": word, "left_out": word})
+    # Records that are left out stay in the cache as empty rows, so that they are counted on every use. So do notes.
+    features = datasets.Features(columns | {"shape": word, "left_out": word, "notes": datasets.List(word)})
     files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
     vocabulary = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
-    code = [inspect.getsource(module) for module in (encode, read, shapes, template, turns, inspect.getmodule(_rows))]  # type: ignore[arg-type]
+    modules = encode, omissions, read, shapes, template, turns, sys.modules[__name__]
+    code = [inspect.getsource(module) for module in modules]
     identity = files or getattr(source.path, "_fingerprint", source.path)
     key = datasets.fingerprint.Hasher.hash((identity, source.columns, vocabulary, objective, skip, code))
     try:
@@ -91,29 +100,40 @@ def load_corpus(
         )
     except datasets.exceptions.DatasetGenerationError as error:
         raise error.__cause__ or error from None
-    notes = table.with_format("arrow")
-    found, left_out = (
-        Counter({e["values"]: e["counts"] for e in notes[n].value_counts().to_pylist()}) for n in ("shape", "left_out")
-    )
+    arrow = table.with_format("arrow")
+    found, left_out = _counts(arrow["shape"]), _counts(arrow["left_out"])
+    for note, count in _counts(pyarrow.compute.list_flatten(arrow["notes"])).most_common(_MOST_NOTES):
+        logger.warning(f"{source}: in {count:,} of {len(table):,} records, {note}.")
     if _report(source, left_out):
         table = table.filter(lambda notes: [not note for note in notes], input_columns="left_out", batched=True)
     del found[""], left_out[""]
     return Corpus(table.select_columns(list(columns)), found, left_out)
 
 
+def _counts(column: Any) -> Counter[str]:
+    return Counter({entry["values"]: entry["counts"] for entry in column.value_counts().to_pylist()})
+
+
 def examples(source: Source, skip: bool = False) -> Iterator[tuple[str, str, Example | str]]:
     """Each record's place, shape and example. In place of an example may stand a key of `LEFT_OUT`."""
+    return (found[:3] for found in _examples(source, skip))
+
+
+def _examples(source: Source, skip: bool) -> Iterator[tuple[str, str, Example | str, set[str]]]:
+    """As `examples`, with the names of each record's fields that were not read."""
+    is_arrow = hasattr(source.path, "features")
     for where, record in source.records():
+        unread: set[str] = set()
         try:
             if isinstance(record, InputError):
                 raise record
-            shape, example = recognise(record, source.columns)
+            shape, example = recognise(read.without_fillers(record) if is_arrow else record, source.columns, unread)
             _check_characters(example)
         except InputError as error:
-            yield where, "", _fault(where, error, skip)
+            yield where, "", _fault(where, error, skip), set()
         else:
             blank = isinstance(example, Text) and not example.text.strip()
-            yield where, shape, "rejected" if example is None else "empty" if blank else example
+            yield where, shape, "rejected" if example is None else "empty" if blank else example, unread
 
 
 def texts_of(source: Source) -> list[str]:
@@ -138,18 +158,25 @@ def _fault(where: str, error: InputError, skip: bool) -> str:
 
 
 def _rows(source: Source, encoder: Encoder, objective: Objective, skip: bool) -> Iterator[Row]:
-    found, seen = examples(source, skip), Counter[str]()
+    found, seen = _examples(source, skip), Counter[str]()
     while batch := list(itertools.islice(found, _BATCH)):
-        texts = iter(encoder.texts([e.text for _, _, e in batch if isinstance(e, Text)]))  # on all cores
-        for where, shape, example in batch:
+        short = [e.text for _, _, e, _ in batch if isinstance(e, Text) and len(e.text) <= WINDOW]
+        texts = iter(encoder.texts(short))  # on all cores
+        for where, shape, example, unread in batch:
+            encoder.notes.clear()
             try:
                 if isinstance(example, Text):
-                    example = shapes.Tokens(*[next(texts)] * 2)
-                row = {"left_out": example} if isinstance(example, str) else _row(example, encoder, objective)
+                    encoder.note_spellings(example.text)
+                    ids = next(texts) if len(example.text) <= WINDOW else encoder.long_text(example.text)
+                    row = _text_row(ids, objective)
+                else:
+                    row = {"left_out": example} if isinstance(example, str) else _row(example, encoder, objective)
             except InputError as error:
                 row = {"left_out": _fault(where, error, skip)}
+            if unread:
+                encoder.notes.add(f"these fields are not read: {', '.join(map(brief, sorted(unread)[:8]))}")
             seen[row.get("left_out", "")] += 1
-            yield {"shape": shape, "left_out": ""} | row
+            yield {"shape": shape, "left_out": "", "notes": sorted(encoder.notes)} | row
     if not seen[""]:
         causes = ", ".join(f"{count:,} {LEFT_OUT[cause]}" for cause, count in seen.items())
         raise InputError(
@@ -157,10 +184,16 @@ def _rows(source: Source, encoder: Encoder, objective: Objective, skip: bool) ->
         )
 
 
+def _text_row(ids: list[int], objective: Objective) -> Row:
+    if objective == "dpo":
+        raise InputError(_NO_PAIR)
+    return {"input_ids": ids, "labels": ids, "is_chat": False} if len(ids) > 1 else {"left_out": "empty"}
+
+
 def _row(example: Example, encoder: Encoder, objective: Objective) -> Row:
     if objective == "dpo":
         if not isinstance(example, Preference):
-            raise InputError("DPO needs records with a chosen and a rejected answer.")
+            raise InputError(_NO_PAIR)
         return encoder.pair(example)
     example = example.chosen if isinstance(example, Preference) else example
     ids, labels = encoder.encode(example)

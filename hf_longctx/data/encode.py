@@ -16,11 +16,14 @@ from hf_longctx.ops.logprobs import IGNORE
 _PLAIN = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
 _GAP = "\ufdd1"  # a noncharacter
 _PRIVATE = 0x10FF00  # the end of the last private-use plane
+# A tokenizer takes about 150 bytes a character, so a longer text is read in windows that overlap.
+WINDOW, _OVERLAP = 1 << 19, 1 << 12
 
 
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self.size = tokenizer, len(tokenizer)
+        self.notes: set[str] = set()  # what the examples lost or had changed; whoever reports them clears them
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         added = tokenizer.added_tokens_decoder.items()
         self._control = {i: t.content for i, t in added if t.special or i in tokenizer.all_special_ids}
@@ -32,7 +35,7 @@ class Encoder:
 
     @functools.cached_property
     def template(self) -> Template:
-        return Template(self.tokenizer, self._spelling)
+        return Template(self.tokenizer, self._spelling, self.notes)
 
     def plain(self, text: str) -> list[int]:
         """With no start or end token."""
@@ -50,6 +53,35 @@ class Encoder:
         """Documents, each closed by the end token."""
         rows = self.tokenizer(texts, **_PLAIN)["input_ids"] if texts else []
         return [ids if ids[-1:] == self.end else ids + self.end for ids in rows]
+
+    def long_text(self, text: str) -> list[int]:
+        """The same ids as `texts` gives, in bounded memory. Tokens near a window's edge come from its neighbour."""
+        framed, bare = self.texts(["a"])[0], self.plain("a")
+        at = next(i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
+        ids, shared = framed[:at], list(range(self.size))  # with one object for each id, a token takes 8 bytes, not 40
+        start, done, size = 0, 0, WINDOW  # the window's beginning, and how far the tokens have been taken
+        while done < len(text):
+            window = text[start : start + size]
+            found = self.tokenizer(window, add_special_tokens=False, return_offsets_mapping=True, **_PLAIN)
+            begins = start + np.array([begin for begin, _ in found["offset_mapping"]], np.int64)
+            if start + size >= len(text):
+                end = len(text) + 1
+            else:
+                # Both the seam and the next window begin at a token, so that a long run is divided as before.
+                edges = [begins[begins <= start + size - n * _OVERLAP].max(initial=start) for n in (1, 2)]
+                if edges[1] <= done or edges[0] - edges[1] < _OVERLAP // 2:  # a token as long as the overlap
+                    size *= 2
+                    continue
+                end, start = edges
+            ids += [shared[i] for i in itertools.compress(found["input_ids"], (begins >= done) & (begins < end))]
+            done, size = end, WINDOW
+        ids += framed[at + len(bare) :]
+        return ids
+
+    def note_spellings(self, *texts: str) -> None:
+        """Text that was formatted by a chat template elsewhere would not give the model its control tokens."""
+        if any(map(self._spelling.search, texts)):
+            self.notes.add("text spells a control token, which is read as characters. Give a chat as messages")
 
     def prompt(self, text: str, chat: bool) -> list[int]:
         """What a model is to continue or, as a user's turn, to answer."""
@@ -76,6 +108,7 @@ class Encoder:
         if isinstance(example, Chat):
             text, spans = self.template.write(Chat(*self._hide(list(example))))
             return _labelled(*self._tokenize(text), spans)
+        self.note_spellings(*example)
         # Tokenised as one text, since a prompt's own tokens need not be a prefix of it.
         whole = self.tokenizer(example.prompt + example.completion, return_offsets_mapping=True, **_PLAIN)
         answer = (len(example.prompt), len(example.prompt) + len(example.completion))

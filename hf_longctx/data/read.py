@@ -23,6 +23,7 @@ _MOST_IN_JSON = 1 << 30  # a JSON file is held whole
 LANGUAGE_REFERENCE = Path(sysconfig.get_path("stdlib"), "pydoc_data", "topics.py")
 _NOT_TEXT = (".arrow", ".zip", ".bz2", ".xz", ".zst", ".tar", ".pdf", ".docx", ".xlsx", ".epub")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"|""')
 _GAP = re.compile(r"[\s\ufeff]*")
 _TOO_LONG = f"longer than the limit of {MOST_CHARACTERS:,} characters for one record."
 _TOO_DEEP = f"nested deeper than the limit of {MOST_NESTING} levels."
@@ -183,7 +184,9 @@ def _table(path: Path) -> Iterator[Record]:
     separator = separator or max("\t,;|" if kind_of(path) == ".tsv" else ",;\t|", key=re.sub('".*?"', "", header).count)
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     spaced = 0 < header.count(separator) == header.count(f"{separator} ")  # else a cell's first space is text
-    rows = csv.reader(itertools.chain([header], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+    is_plain = separator == "\t" and _quotes_are_text(header, itertools.islice(_lines(path), skipped + 1, None))
+    dialect: dict[str, Any] = {"delimiter": separator, "quoting": csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL}
+    rows = csv.reader(itertools.chain([header], lines), **dialect, skipinitialspace=spaced, strict=True)
     line = skipped + 1
     try:
         names = next(rows)
@@ -202,15 +205,46 @@ def _table(path: Path) -> Iterator[Record]:
         raise InputError(f"{path}, line {line}: not valid CSV ({error}).") from None
 
 
+def _quotes_are_text(header: str, lines: Iterator[str]) -> bool:
+    """Whether a table with tabs is plain, as `paste` writes it, and not quoted, as pandas and Excel write it.
+
+    In a plain one, every line is a whole record, and some cell begins with a quotation mark that no writer put there:
+    they quote a cell without a tab or a line end only if it holds a quotation mark, which they double.
+    """
+    tabs, stray = header.count("\t"), False
+    if not tabs or header.startswith('"'):
+        return False
+    for line in lines:
+        if line.strip() and line.count("\t") != tabs:
+            return False
+        stray = stray or any(
+            cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in line.rstrip("\n").split("\t")
+        )
+    return stray
+
+
 def _parquet(path: Path) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        rows = (row for batch in pq.ParquetFile(path).iter_batches(64) for row in batch.to_pylist())
+        rows = (without_fillers(row) for batch in pq.ParquetFile(path).iter_batches(64) for row in batch.to_pylist())
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def without_fillers(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives every object in a column the keys of all the others, as nulls. A model must not be taught those."""
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cleaned(part) for key, part in value.items() if part is not None}
+        if isinstance(value, list) and any(isinstance(part, dict | list) for part in value):
+            return [cleaned(part) for part in value]
+        return value
+
+    return {name: cleaned(value) for name, value in row.items()}
 
 
 READERS: dict[str, Callable[[Path], Iterator[Record]]] = {

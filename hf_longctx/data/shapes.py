@@ -5,11 +5,41 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from hf_longctx.data.turns import Turn, as_flag, as_list, as_text, brief, fields_of, read_tools, read_turns
+from hf_longctx.data.turns import (
+    Turn,
+    as_flag,
+    as_list,
+    as_text,
+    brief,
+    fields_of,
+    holds_turns,
+    is_null,
+    read_tools,
+    read_turns,
+)
 from hf_longctx.messages import InputError
 from hf_longctx.ops.logprobs import IGNORE
 
-Fields = dict[str, Any]
+# What precedes the last answer of a conversation that is written out as one text.
+_UP_TO_AN_ANSWER = re.compile(r".*\n(?:#+ )?(?:assistant|response|gpt|bot|ai):", re.IGNORECASE | re.DOTALL)
+
+
+class Fields(dict[str, Any]):
+    """A record's fields. It remembers which of them have not been read, so that the user can be told."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.unread = {name for name, value in values.items() if value not in ("", [], {})}
+
+    def __getitem__(self, name: str) -> Any:
+        self.unread.discard(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def turns(self, name: str) -> list[Turn]:
+        return read_turns(self[name], name, self.unread)
 
 
 class Text(NamedTuple):
@@ -39,17 +69,27 @@ class Preference(NamedTuple):
 Example = Text | Tokens | Completion | Chat | Preference
 
 
-def recognise(record: Any, columns: Mapping[str, str]) -> tuple[str, Example | None]:
-    """The name of the record's shape, and its example; None if it is marked `label: false`."""
-    fields = fields_of({"text": record} if isinstance(record, str) else record, "a record")
-    named = {ours: fields.get(theirs.strip().lower()) for ours, theirs in columns.items()}
-    present = {name: value for name, value in (fields | named).items() if value is not None}
+def recognise(record: Any, columns: Mapping[str, str], unread: set[str] | None = None) -> tuple[str, Example | None]:
+    """The name of the record's shape, and its example; None if it is marked `label: false`.
+
+    The names of the fields that play no part in the example are added to `unread`.
+    """
+    record = {"text": record} if isinstance(record, str) else record
+    fields = fields_of(record, "a record")
+    paths = {ours: theirs.strip().lower() for ours, theirs in columns.items()}
+    named = {ours: _follow(fields, path) for ours, path in paths.items()}
+    present = Fields({name: value for name, value in (fields | named).items() if value is not None})
+    present.unread -= {name for path in paths.values() for name in (path, path.partition(".")[0])} - named.keys()
+    if "system" in columns or any(str(key).strip().lower() == "system" for key in record):
+        present.setdefault("system", "")  # a row whose system prompt is null is as much a chat as its neighbours
     fitting = [name for name, (needed, _) in _SHAPES.items() if present.keys() >= set(needed)]
     asked = {name for needed, _ in _SHAPES.values() for name in needed} & named.keys()
     fitting = [name for name in fitting if not asked or asked & set(_SHAPES[name][0])] or fitting
     if missing := [columns[name] for name in asked if name not in present]:
         raise InputError(f"there is no field {missing[0]!r} among {list(fields)[:8]}.")
-    if not fitting and (null := [key for key, value in record.items() if value is None and str(key).lower() in FIELDS]):
+    if not fitting and (
+        null := [key for key, value in record.items() if is_null(value) and str(key).lower() in FIELDS]
+    ):
         raise InputError(f"{null[0]!r} is null.")
     if not fitting:
         raise InputError(
@@ -58,14 +98,30 @@ def recognise(record: Any, columns: Mapping[str, str]) -> tuple[str, Example | N
     shape, label = fitting[0], present.get("label", present.get("kto_tag", True))
     if shape in ("text", "tokens"):  # a number there is a class, not a verdict
         label = str(label).strip().lower() != "false"
-    return shape, _SHAPES[shape][1](present) if as_flag(label, "label") else None
+    if not as_flag(label, "label"):
+        return shape, None
+    example = _SHAPES[shape][1](present)
+    if unread is not None:
+        unread |= present.unread
+    return shape, example
+
+
+def _follow(fields: dict[str, Any], path: str) -> Any:
+    """The field of that name or, for `page.body`, the one inside another. None if there is none."""
+    outer, _, inner = path.partition(".")
+    if path in fields or not isinstance(fields.get(outer), dict):
+        return fields.get(path)
+    return _follow(fields_of(fields[outer], outer), inner)
 
 
 def _chat(fields: Fields, turns: list[Turn]) -> Chat:
     system = as_text(fields.get("system", ""), "system")
-    if system and [turn["role"] for turn in turns[:1]] != ["system"]:
+    first = turns[0]["content"] if turns and turns[0]["role"] == "system" else None
+    if system and first is None:
         turns = [{"role": "system", "content": system}, *turns]
-    return Chat(turns, read_tools(fields.get("tools", [])))
+    elif system and system != first:  # the turn wins
+        fields.unread.add("system")
+    return Chat(turns, read_tools(fields.get("tools") or fields.get("functions", [])))
 
 
 def _tokens(fields: Fields) -> Tokens:
@@ -93,8 +149,8 @@ def _instruction(fields: Fields) -> list[Turn]:
 
 def _text_or_turns(fields: Fields, name: str) -> str | list[Turn]:
     value = fields[name]
-    in_a_cell = isinstance(value, str) and re.match(r'\[?\s*\{\s*"(role|from)"\s*:', value)
-    return read_turns(value, name) if in_a_cell or isinstance(value, list | dict) else as_text(value, name)
+    has_turns = holds_turns(value) if isinstance(value, str) else isinstance(value, list | dict)
+    return fields.turns(name) if has_turns else as_text(value, name)
 
 
 def _as_turns(value: str | list[Turn], role: str) -> list[Turn]:
@@ -103,7 +159,8 @@ def _as_turns(value: str | list[Turn], role: str) -> list[Turn]:
 
 def _answered(fields: Fields, prompt: str | list[Turn], answer: str | list[Turn]) -> Chat | Completion:
     """Only the answer is imitated. Two plain strings stay plain: they are taken to be formatted already."""
-    if isinstance(prompt, str) and isinstance(answer, str) and not (fields.get("system") or fields.get("tools")):
+    is_chat = "system" in fields or fields.get("tools") or fields.get("functions")
+    if isinstance(prompt, str) and isinstance(answer, str) and not is_chat:
         return Completion(prompt, answer)
     context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in _as_turns(prompt, "user")]
     return _chat(fields, context + _as_turns(answer, "assistant"))
@@ -111,13 +168,14 @@ def _answered(fields: Fields, prompt: str | list[Turn], answer: str | list[Turn]
 
 def _preference(fields: Fields) -> Preference:
     chosen, rejected = _text_or_turns(fields, "chosen"), _text_or_turns(fields, "rejected")
-    prompt: Any = _instruction(fields) if "instruction" in fields else ""
-    for name in ("question", "conversations", "prompt"):
-        prompt = _text_or_turns(fields, name) if name in fields else prompt
+    prompt: Any = ""
+    if name := next((name for name in ("prompt", "conversations", "question") if name in fields), None):
+        prompt = _text_or_turns(fields, name)
+    elif "instruction" in fields or fields.get("input"):
+        prompt = _instruction(fields)
 
     if isinstance(chosen, str) and isinstance(rejected, str):
-        if not prompt:  # it is what both begin with, up to a whole word
-            prompt = re.sub(r"\s\S*\Z|\A\S*\Z", "", os.path.commonprefix([chosen, rejected]))
+        prompt = prompt or _shared_prompt(chosen, rejected)
         if isinstance(prompt, str) and chosen.startswith(prompt) and rejected.startswith(prompt):
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     else:
@@ -128,6 +186,14 @@ def _preference(fields: Fields) -> Preference:
     if not prompt:
         raise InputError("chosen and rejected have no prompt, either apart or in common.")
     return Preference(_answered(fields, prompt, chosen), _answered(fields, prompt, rejected))
+
+
+def _shared_prompt(chosen: str, rejected: str) -> str:
+    """What both begin with: up to the last answer if it is a transcript, and else up to a whole word."""
+    shared = os.path.commonprefix([chosen, rejected])
+    if transcript := _UP_TO_AN_ANSWER.match(shared):
+        return transcript[0]
+    return re.sub(r"\s\S*\Z|\A\S*\Z", "", shared)
 
 
 def _alpaca(fields: Fields) -> Chat:
@@ -142,15 +208,12 @@ def _completion(fields: Fields) -> Chat | Completion:
 _SHAPES: dict[str, tuple[tuple[str, ...], Callable[[Fields], Example]]] = {
     "tokens": (("input_ids",), _tokens),
     "preference": (("chosen", "rejected"), _preference),
-    "messages": (("messages",), lambda fields: _chat(fields, read_turns(fields["messages"], "messages"))),
-    "sharegpt": (
-        ("conversations",),
-        lambda fields: _chat(fields, read_turns(fields["conversations"], "conversations")),
-    ),
+    "messages": (("messages",), lambda fields: _chat(fields, fields.turns("messages"))),
+    "sharegpt": (("conversations",), lambda fields: _chat(fields, fields.turns("conversations"))),
     "alpaca": (("instruction", "output"), _alpaca),
     "completion": (("prompt", "completion"), _completion),
     "text": (("text",), lambda fields: Text(as_text(fields["text"], "text"))),
 }
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 FIELDS = [name for needed, _ in _SHAPES.values() for name in needed]
-FIELDS += ["input", "system", "history", "tools", "label", "labels", *_MASKS]
+FIELDS += ["input", "system", "history", "tools", "functions", "label", "labels", *_MASKS]

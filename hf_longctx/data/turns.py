@@ -1,6 +1,9 @@
 """The turns of a conversation, from any of the usual spellings to the one that chat templates take."""
 
+import ast
 import json
+import math
+import re
 from typing import Any
 
 from hf_longctx.data.read import parse_json
@@ -14,18 +17,26 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+_ANY_ROLE = rf"""\s*["'](?:{"|".join(_ROLES)})["']"""
+_PASSED_ON = ("name", "tool_call_id")
+REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which of these they read
+_SWITCHES = ("weight", "loss_weight", "loss", "train", "training")  # whether an answer is imitated
+_KNOWN = {"role", "from", "content", "value", "tool_calls", "function_call", *_PASSED_ON, *REASONING, *_SWITCHES}
 
 
 def fields_of(record: Any, what: str) -> dict[str, Any]:
-    """Names match whatever their case. A null is no field: Parquet fills in every column that any row has."""
+    """Names match whatever their case. A null is no field, nor is pandas' NaN: tables fill in every column."""
     if not isinstance(record, dict):
         raise InputError(f"{what} must be an object, not {brief(record)}.")
     fields: dict[str, Any] = {}
     for key, value in record.items():
-        if value is not None and fields.setdefault(str(key).strip().lower(), value) != value:
+        if not is_null(value) and fields.setdefault(str(key).strip().lower(), value) != value:
             raise InputError(f"{what} has two different fields named {str(key).strip().lower()!r}.")
     return fields
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def brief(value: Any) -> str:
@@ -34,23 +45,46 @@ def brief(value: Any) -> str:
 
 
 def as_text(value: Any, what: str) -> str:
-    """A number is its digits, and a list of text parts is their sum."""
+    """A number is its digits, and the typed parts of a message are joined. So are lines, but not bare texts."""
     if isinstance(value, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in value]
+        if all(isinstance(part, str) for part in value) and not all(part[-1:].isspace() for part in value[:-1]):
+            raise InputError(f"{what} is a list of {len(value)} texts. Join them, or give each a record of its own.")
+        parts = [_text_of_part(part) if isinstance(part, dict) else part for part in value]
         if all(isinstance(part, str) for part in parts):
-            return "".join(map(str, parts))
+            return "".join(parts)
     if isinstance(value, str | int | float):
         return value if isinstance(value, str) else json.dumps(value)
     raise InputError(f"{what} must be text, not {brief(value)}.")
 
 
-def as_list(value: Any, what: str) -> list[Any]:
-    """A table's cell holds a list as JSON."""
-    if isinstance(value, str):
+def _text_of_part(part: dict[str, Any]) -> Any:
+    if part.get("type", "text") not in ("text", "input_text", "output_text"):
+        return None
+    return next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
+
+
+def holds_turns(cell: str) -> bool:
+    """Whether a table's cell is a turn or a list of them, and not a text that happens to be JSON."""
+    key = r"""["'](?:role|from)["']\s*:"""
+    in_a_list = re.match(r"""\[\s*\{\s*["']\w+["']\s*:""", cell) and re.search(key + _ANY_ROLE, cell, re.IGNORECASE)
+    return bool(in_a_list or re.match(r"\[?\s*\{\s*" + key, cell))
+
+
+def _parse_cell(text: str, what: str) -> Any:
+    """JSON, or the Python literal that pandas writes for a list."""
+    try:
+        return parse_json(text)
+    except InputError as error:
         try:
-            value = parse_json(value) if value.strip() else []
-        except InputError as error:
+            return parse_json(json.dumps(ast.literal_eval(text.strip())))
+        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
             raise InputError(f"{what} is {error}") from None
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """A table's cell holds a list as text."""
+    if isinstance(value, str):
+        value = _parse_cell(value, what) if value.strip() else []
     if not isinstance(value, list | dict):
         raise InputError(f"{what} must be a list, not {brief(value)}.")
     return value if isinstance(value, list) else [value]
@@ -63,8 +97,14 @@ def as_flag(value: Any, what: str) -> bool:
     return word not in ("false", "0", "0.0", "no")
 
 
-def read_turns(value: Any, what: str) -> list[Turn]:
-    return [_turn(fields_of(turn, f"turn {n} of {what}"), n) for n, turn in enumerate(as_list(value, what), 1)]
+def read_turns(value: Any, what: str, unread: set[str]) -> list[Turn]:
+    """The names of fields that no turn of ours has are added to `unread`."""
+    turns = []
+    for number, turn in enumerate(as_list(value, what), 1):
+        fields = fields_of(turn, f"turn {number} of {what}")
+        unread |= {f"{what}.{name}" for name in fields.keys() - _KNOWN if fields[name] not in ("", [], {})}
+        turns.append(_turn(fields, number))
+    return turns
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
@@ -83,16 +123,18 @@ def _turn(fields: dict[str, Any], number: int) -> Turn:
     calls = as_list(fields.get("tool_calls", fields.get("function_call", [])), "tool_calls")
     if role == "function_call":
         calls, content = as_list(content, f"the call in turn {number}"), ""
-    if content is None and not calls:
+    if content is None and not calls and not any(fields.get(name) for name in REASONING):
         raise InputError(f"turn {number} has no content.")
     if _ROLES[role] == "tool" and not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False, default=str)
 
     turn: Turn = {"role": _ROLES[role], "content": as_text("" if content is None else content, f"turn {number}")}
     turn |= {name: as_text(fields[name], name) for name in _PASSED_ON if name in fields}
+    if reasoning := next((as_text(fields[name], name) for name in REASONING if fields.get(name)), ""):
+        turn |= dict.fromkeys(REASONING, reasoning)
     if calls:
         turn["tool_calls"] = [_call(fields_of(call, "a tool call")) for call in calls]
-    if not as_flag(fields.get("weight", True), f"the weight of turn {number}"):
+    if not all(as_flag(fields[name], f"the {name} of turn {number}") for name in _SWITCHES if name in fields):
         turn["weight"] = 0
     return turn
 

@@ -92,7 +92,7 @@ def test_templates(template, wanted):
     assert short({"system": "s", "messages": TURNS}, encoder(template)) == wanted
 
 
-def test_tool_calls_are_answers_and_their_results_are_not(caplog):
+def test_tool_calls_are_answers_and_their_results_are_not():
     call = {"function": {"name": "f", "arguments": '{"x": 1}'}}
     turns = [
         TURNS[0],
@@ -105,14 +105,13 @@ def test_tool_calls_are_answers_and_their_results_are_not(caplog):
         "}}<end>", "}}{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments.x }}{% endfor %}<end>"
     )
     knows_tools = "{% for t in tools or [] %}{{ t.function.name }}|{% endfor %}" + knows_tools
-    assert (
-        short(record, encoder(knows_tools)) == "f|user q. assistant {f1.} tool [2]. assistant {b.}" and not caplog.text
-    )
-    assert short(record) == (
+    knowing, plain = encoder(knows_tools), encoder()
+    assert short(record, knowing) == "f|user q. assistant {f1.} tool [2]. assistant {b.}" and not knowing.notes
+    assert short(record, plain) == (
         'system <tools>[{"name": "f"}]</tools>. user q. '
         'assistant {<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>.} tool [2]. assistant {b.}'
     )
-    assert "shows no tool calls" in caplog.text
+    assert "shows no tool calls" in str(plain.notes)
 
 
 def test_spellings_of_control_tokens_stay_text():

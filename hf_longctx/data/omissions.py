@@ -1,0 +1,56 @@
+"""Checks that a chat template has written every piece of a chat. Templates drop what they do not know, in silence."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from hf_longctx.data.shapes import Chat
+from hf_longctx.data.turns import REASONING
+
+KINDS = {"system": "system text", "user": "questions", "assistant": "answers", "tool": "tool results"}
+_DISTINCT = 6  # characters; a shorter result could be there by chance
+_THINKING = re.compile(r"(?:\s*<think>)?(.*)</think>(.*)", re.DOTALL)
+
+
+def missing_kinds(chat: Chat, text: str) -> set[str]:
+    """The kinds of piece, such as "reasoning", of which the text lacks one."""
+    missing = set()
+    for (kind, piece), count in Counter((kind, piece.strip()) for kind, piece in _pieces(chat)).items():
+        # Some templates write a piece as a JSON string.
+        spellings = piece, json.dumps(piece, ensure_ascii=False)[1:-1], json.dumps(piece)[1:-1]
+        if piece and not any(text.count(spelling) >= count for spelling in spellings):
+            missing.add(kind)
+    return missing
+
+
+def teaches_results(chat: Chat, taught: list[str]) -> bool:
+    """Whether the labelled text holds a tool's result, which no answer quotes."""
+    results = [turn["content"].strip() for turn in chat.turns if turn["role"] == "tool"]
+    found = [result for result in results if len(result) >= _DISTINCT and any(result in text for text in taught)]
+    answers = Chat([turn for turn in chat.turns if turn["role"] == "assistant"])
+    return any(all(result not in piece for _, piece in _pieces(answers)) for result in found)
+
+
+def _pieces(chat: Chat) -> Iterator[tuple[str, str]]:
+    for tool in chat.tools or []:
+        yield from (("tools", text) for text in _texts([tool["function"].get(key) for key in ("name", "description")]))
+    for turn in chat.turns:
+        content = turn["content"]
+        if turn["role"] == "assistant" and (thinking := _THINKING.fullmatch(content)):
+            yield "reasoning", thinking[1]
+            content = thinking[2]
+        yield KINDS[turn["role"]], content
+        yield "reasoning", turn.get(REASONING[0], "")
+        for call in turn.get("tool_calls", []):
+            yield from (("tool calls", text) for text in _texts(call["function"]))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """The strings among a value's parts, at any depth."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts(part)
