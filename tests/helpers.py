@@ -41,7 +41,7 @@ KINDS = {
     },
 }
 # A decoder under each method that changes more than the frequencies.
-EXTENDED = ["dynamic", "longrope", "sliding_window", "lm_infinite"]
+EXTENDED = ["dynamic", "longrope", "sliding_window", "lm_infinite", "self_extend"]
 EVERY_KIND = [*KINDS, *EXTENDED]
 
 

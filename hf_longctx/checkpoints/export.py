@@ -58,6 +58,11 @@ def to_stock(model: CausalLM, *, copy: bool = True) -> PreTrainedModel:
 
 def stock_config(ours: BackboneConfig) -> tuple[Family, PreTrainedConfig]:
     """A family fits if its config, read back, describes the same model."""
+    if ours.self_extend:
+        raise InputError(
+            "self_extend has no stock form. To get stock weights that recall, train the model first: "
+            "hf-longctx train --model MODEL --objective recall --data YOUR_TEXT --output_dir OUTPUT"
+        )
     if ours.source_family in FAMILIES:
         candidates = [FAMILIES[ours.source_family]]
     else:

@@ -29,4 +29,7 @@ def _curve(config: BackboneConfig, length: int) -> Tensor:
     pattern = config.attention_pattern(max(i for i, kind in enumerate(config.mixers) if kind == "attention"))
     if pattern.window:
         distance[pattern.window :] = pattern.window if pattern.sinks else torch.nan
+    if config.self_extend and pattern.neighbors:  # as a query beyond the trained length sees them
+        near, group = pattern.neighbors, config.self_extend["group_size"]
+        distance[near:] = distance[near:] // group + near - near // group
     return 2 * scale**2 * (distance[:, None] * inverse).cos().sum(1) + (config.head_dim - config.rotary_dim)

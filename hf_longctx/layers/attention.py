@@ -41,7 +41,9 @@ class Attention(nn.Module):
         if self.conv1d is not None:
             mixed, new_state["conv"] = self.conv1d(torch.cat([q, k, v], -1), context, state.get("conv"))
             q, k, v = mixed.split([q.shape[-1], k.shape[-1], v.shape[-1]], -1)
-        q, k, v = self._heads(q, self.q_norm), self._heads(k, self.k_norm), self._heads(v)
+        if context.attend is not None:
+            return self.o_proj(context.attend(self, q, k, v)), new_state
+        q, k, v = self.heads(q, self.q_norm), self.heads(k, self.k_norm), self.heads(v)
         q, k = self._rotate(q, k, context, pattern)
         if context.split is not None:
             (q, k, v), segments = context.split.by_heads(q, k, v), context.split.whole
@@ -59,7 +61,7 @@ class Attention(nn.Module):
             out = context.split.by_tokens(out, self.config.num_attention_heads)
         return self.o_proj(out.flatten(2)), new_state
 
-    def _heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+    def heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         """(batch, length, heads · d) → (batch, length, heads, d)."""
         heads = x.unflatten(2, (-1, self.head_dim))
         return heads if norm is None else norm(heads.flatten(1, 2))[0].view(heads.shape).to(x.dtype)
@@ -67,10 +69,10 @@ class Attention(nn.Module):
     def _rotate(self, q: Tensor, k: Tensor, context: Context, pattern: Pattern) -> tuple[Tensor, Tensor]:
         rotation = context.rotation
         near = (q, k) if rotation is None else (rotation.apply(q), rotation.apply(k))
-        if not pattern.sinks:
+        if not (pattern.sinks or pattern.neighbors):
             return near
-        if context.sink_rotations is not None:
-            q, k = context.sink_rotations[0].apply(q), context.sink_rotations[1].apply(k)
+        if context.far_rotations is not None:
+            q, k = context.far_rotations[0].apply(q), context.far_rotations[1].apply(k)
         return torch.cat([near[0], q], -1), torch.cat([near[1], k], -1)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pattern) -> Tensor:

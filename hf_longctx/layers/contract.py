@@ -7,8 +7,10 @@ cache: there attention writes into the keys and values that it is given, and lea
 
 import functools
 import importlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ from hf_longctx.parallel.split import Split
 from hf_longctx.segments import Segments
 
 State = dict[str, Tensor]  # batch first; empty before the first token
+# Takes an attention layer and its q, k and v, each (batch, length, heads · d), before their norms and RoPE.
+Attend = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -27,8 +31,9 @@ class Context:
     segments: Segments
     rotation: Rotation | None
     split: Split | None = None  # if this rank holds only a stretch of the rows
-    sink_rotations: tuple[Rotation, Rotation] | None = None  # of the queries and the keys
+    far_rotations: tuple[Rotation, Rotation] | None = None  # of the queries and the keys, for sinks or Self-Extend
     in_place: bool = False  # a step on the static cache
+    attend: Attend | None = None  # recall training attends to keys of its own choice
 
     def to(self, device: torch.device) -> "Context":
         segments = self.segments.to(device)

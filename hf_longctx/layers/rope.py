@@ -43,6 +43,12 @@ def sink_rotations(given: Frequencies, window: int, device: torch.device) -> tup
     return rotation_by(given, away), rotation_by(given, torch.zeros_like(away))
 
 
+def grouped_rotations(given: Frequencies, positions: Tensor, neighbors: int, group: int) -> tuple[Rotation, Rotation]:
+    """Those of the queries and of the keys under Self-Extend, where `group` far tokens share one position."""
+    shared = positions // group
+    return rotation_by(given, shared + neighbors - neighbors // group), rotation_by(given, shared)
+
+
 def frequencies_on(device: torch.device, config: "BackboneConfig") -> Frequencies:
     """Those that hold at the trained length. They are computed on the host, so every device has the same bits."""
     inverse, scale = frequencies(config)

@@ -132,7 +132,10 @@ class Backbone(BaseModel):
             context.rotation = rope.rotation_by(held or rope.frequencies(config, lengths), layout.positions)
             if config.sink_tokens and config.sliding_window:
                 plain = held or rope.frequencies(config)
-                context.sink_rotations = rope.sink_rotations(plain, config.sliding_window, inputs.device)
+                context.far_rotations = rope.sink_rotations(plain, config.sliding_window, inputs.device)
+            if config.self_extend:
+                sizes = config.self_extend["neighbor_window"], config.self_extend["group_size"]
+                context.far_rotations = rope.grouped_rotations(rope.frequencies(config), layout.positions, *sizes)
         hidden = inputs if config.embedding_multiplier == 1 else inputs * config.embedding_multiplier
         return widen(hidden) if config.residual_in_fp32 else hidden, context
 

@@ -18,6 +18,7 @@ from hf_longctx.models.stub import write_stub
 from hf_longctx.ops.attention.reference import Pattern
 
 FORMAT_VERSION = 1
+_SELF_EXTEND = ("neighbor_window", "group_size", "trained_length")
 LORA_TARGETS = tuple(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down", "in", "x", "dt", "out"))
 
 
@@ -64,6 +65,7 @@ class BackboneConfig(PreTrainedConfig):
     sliding_window: int | None = None
     window_layers: list[int] | None = None
     sink_tokens: int = 0
+    self_extend: dict | None = None  # neighbor_window, group_size and trained_length
 
     extension: dict | None = None  # written by extend_context
     source_family: str | None = None  # written by from_checkpoint
@@ -106,6 +108,16 @@ class BackboneConfig(PreTrainedConfig):
             raise unknown("rope_type", self.rope["rope_type"], ROPE_TYPES)
         if self.use_rope and (self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim):
             raise InputError(f"RoPE needs an even number of a head's {self.head_dim} features, not {self.rotary_dim}.")
+        if self.self_extend is not None:
+            self._check_self_extend(self.self_extend)
+
+    def _check_self_extend(self, given: dict[str, Any]) -> None:
+        if given.keys() != set(_SELF_EXTEND) or not all(isinstance(n, int) and n > 0 for n in given.values()):
+            raise InputError(f"self_extend needs three whole numbers above 0: {', '.join(_SELF_EXTEND)}.")
+        if given["neighbor_window"] >= given["trained_length"]:
+            raise InputError(f"neighbor_window must be below the trained length, {given['trained_length']:,}.")
+        if not self.use_rope or self.sink_tokens or self.rope["rope_type"] in ("dynamic", "longrope"):
+            raise InputError("self_extend needs RoPE whose frequencies do not depend on length, and no sink_tokens.")
 
     def validate_rope(self) -> None:
         if self.uses_rope:  # without it, a head may have any size
@@ -140,9 +152,11 @@ class BackboneConfig(PreTrainedConfig):
 
     def attention_pattern(self, layer_idx: int) -> Pattern:
         scale = self.head_dim**-0.5 if self.attention_scale is None else float(self.attention_scale)
-        if self.sliding_window is None or (self.window_layers is not None and layer_idx not in self.window_layers):
+        if self.sliding_window is not None and (self.window_layers is None or layer_idx in self.window_layers):
+            return Pattern(scale, self.sliding_window, self.sink_tokens)
+        if self.self_extend is None:
             return Pattern(scale)
-        return Pattern(scale, self.sliding_window, self.sink_tokens)
+        return Pattern(scale, neighbors=self.self_extend["neighbor_window"], plain=self.self_extend["trained_length"])
 
     def to_dict(self) -> dict[str, Any]:
         # peft reads this just before it looks up default targets. Registering on import would load peft for everyone.

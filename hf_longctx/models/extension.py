@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from hf_longctx.messages import InputError, unknown
+from hf_longctx.messages import InputError, say_once, unknown
 from hf_longctx.models.config import BackboneConfig
 
 Model = TypeVar("Model")
@@ -105,6 +105,17 @@ def _lm_infinite(plan: Plan, sliding_window: int | None = None, sink_tokens: int
     return _sliding_window(plan, sliding_window) | {"sink_tokens": sink_tokens}
 
 
+def _self_extend(plan: Plan, neighbor_window: int | None = None, group_size: int | None = None) -> Fields:
+    near = neighbor_window or max(plan.length // 4, 1)
+    if near >= plan.length:
+        raise InputError(f"neighbor_window must be below the trained length, {plan.length:,}.")
+    # By default far keys take two thirds of the distances beyond the neighbours. The longest were seldom trained.
+    group = group_size or max(math.ceil(1.5 * (plan.max_length - near) / (plan.length - near)), 1)
+    if (reach := (plan.length - near) * group + near) < plan.max_length:
+        raise InputError(f"With these settings self_extend reaches only {reach:,} tokens. Raise group_size.")
+    return {"self_extend": {"neighbor_window": near, "group_size": group, "trained_length": plan.length}}
+
+
 METHODS: dict[str, Callable[..., Fields]] = {
     "abf": _abf,
     "linear": _linear,
@@ -115,10 +126,25 @@ METHODS: dict[str, Callable[..., Fields]] = {
     "longrope": _longrope,
     "sliding_window": _sliding_window,
     "lm_infinite": _lm_infinite,
+    "self_extend": _self_extend,
 }
 _WINDOW_METHODS = ("sliding_window", "lm_infinite")
-CHANGED_FIELDS = ("max_position_embeddings", "rope_parameters", "sliding_window", "window_layers", "sink_tokens")
-_WHOLE_NUMBERS = ("max_length", "original_max_position_embeddings", "sliding_window", "sink_tokens")
+CHANGED_FIELDS = (
+    "max_position_embeddings",
+    "rope_parameters",
+    "sliding_window",
+    "window_layers",
+    "sink_tokens",
+    "self_extend",
+)
+_WHOLE_NUMBERS = (
+    "max_length",
+    "original_max_position_embeddings",
+    "sliding_window",
+    "sink_tokens",
+    "neighbor_window",
+    "group_size",
+)
 
 
 def extend_context(model: Model, max_length: int, method: str = "yarn", **params: Any) -> Model:
@@ -128,6 +154,17 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
     extension. docs/extending.md lists the methods and their parameters. Every method also takes
     `original_max_position_embeddings`, for a checkpoint whose config misstates its trained length.
     """
+    set_extension(model, max_length, method, **params)
+    if not isinstance(model, BackboneConfig):
+        say_once(
+            "Until it is trained, an extended model may lose much of its recall, even where its perplexity looks "
+            "sound. Measure it with `hf-longctx eval recall`, and mend it with `train --objective recall`."
+        )
+    return model
+
+
+def set_extension(model: Model, max_length: int, method: str = "yarn", **params: Any) -> Model:
+    """`extend_context` without its notice, for callers that go on to train or to measure the model."""
     config = model if isinstance(model, BackboneConfig) else getattr(model, "config", None)
     if not isinstance(config, BackboneConfig):
         raise InputError(f"extend_context cannot change a {type(model).__name__}. Convert it with from_checkpoint.")
@@ -141,7 +178,11 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
     _check(method, {"max_length": max_length, **params})
 
     original = original_fields(config)
-    plan = make_plan(config, max_length, params.pop("original_max_position_embeddings", None))
+    length = params.pop("original_max_position_embeddings", None)
+    if method == "self_extend":  # it keeps any scaling that the checkpoint came with, and so all of its length
+        _check_groupable(original)
+        length = length or original["max_position_embeddings"]
+    plan = make_plan(config, max_length, length)
     if method in _WINDOW_METHODS and "sliding_window" not in params:  # no layer is to see further than it was taught
         params["sliding_window"] = min(original["sliding_window"] or plan.length, plan.length)
     changes: Fields = {"max_position_embeddings": max_length} | METHODS[method](plan, **params)
@@ -157,7 +198,23 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
 def original_fields(config: BackboneConfig) -> Fields:
     """The fields that an extension changes, as they were before the first one."""
     fields = config.extension["original"] if config.extension else {n: getattr(config, n) for n in CHANGED_FIELDS}
-    return copy.deepcopy(fields)
+    return {"self_extend": None} | copy.deepcopy(fields)  # older records lack that field
+
+
+def as_trained(config: BackboneConfig) -> BackboneConfig:
+    """A copy of the config without its extension, unless the weights were trained under a rescaled RoPE."""
+    config = copy.deepcopy(config)
+    methods = [run["extension"]["method"] for run in (config.history or {}).get("runs", []) if run["extension"]]
+    if config.extension and set(methods) <= {*_WINDOW_METHODS, "self_extend"}:
+        config.update(original_fields(config) | {"extension": None})
+    return config
+
+
+def _check_groupable(original: Fields) -> None:
+    if (kind := original["rope_parameters"]["rope_type"]) in ("dynamic", "longrope"):
+        raise InputError(f"self_extend needs fixed RoPE frequencies, and this model's {kind} changes them with length.")
+    if original["sink_tokens"] or (original["sliding_window"] and original["window_layers"] is None):
+        raise InputError("This model attends within a sliding window, so self_extend has no far keys to group.")
 
 
 def make_plan(config: BackboneConfig, max_length: int, length: int | None = None) -> Plan:

@@ -45,7 +45,8 @@ def extension_of(config: BackboneConfig) -> dict[str, Any] | None:
     if not config.extension:
         return None
     length = config.rope.get("original_max_position_embeddings") or make_plan(config, 1 << 62).length
-    values = dict(config.rope if config.use_rope else {})
+    values = dict(config.rope if config.use_rope else {}) | (config.self_extend or {})
+    length = values.pop("trained_length", length)
     values |= {name: value for name in ("sliding_window", "sink_tokens") if (value := getattr(config, name))}
     return {"method": config.extension["method"], "original_length": length, "parameters": values}
 

@@ -63,7 +63,7 @@ def test_defaults():
     yarn, attention_factor = rope.frequencies(lc.extend_context(config, 16_384))
     assert attention_factor == pytest.approx(1.138629, abs=1e-6)
     close(rope.frequencies(lc.extend_context(config, 16_384, "longrope"), torch.tensor(5000))[0], yarn)
-    assert lc.extend_context(config, 16_384, "lm_infinite").attention_pattern(0)[1:] == (4096, 10)
+    assert lc.extend_context(config, 16_384, "lm_infinite").attention_pattern(0)[1:3] == (4096, 10)
 
 
 @pytest.mark.parametrize("position", [256, 1_000_000])

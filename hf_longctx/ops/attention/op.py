@@ -8,6 +8,7 @@ from torch import Tensor
 from hf_longctx.messages import say_once
 from hf_longctx.ops.attention import flash, sdpa
 from hf_longctx.ops.attention.decode import decode
+from hf_longctx.ops.attention.grouped import grouped
 from hf_longctx.ops.attention.reference import Pattern
 from hf_longctx.ops.attention.tiled import tiled
 from hf_longctx.ops.attention.varlen import varlen as fused
@@ -32,8 +33,12 @@ def attention(
     """
     batch, _, length, _ = q.shape
     compiling = torch.compiler.is_compiling()
-    if pattern.window is not None and not compiling and k.shape[2] <= pattern.window:  # no key is out of reach
+    reach = pattern.plain or pattern.window
+    if reach is not None and not compiling and k.shape[2] <= reach:  # every key is scored as usual
         q, k, pattern = q[..., : v.shape[3]], k[..., : v.shape[3]], Pattern(pattern.scale)
+    if pattern.neighbors:
+        rows = (t.transpose(1, 2) for t in (q, k, v))
+        return grouped(*rows, *_on_host(segments), pattern.scale, pattern.neighbors, pattern.plain)[0].transpose(1, 2)
     if varlen is not None and k.shape[2] == length and not pattern.sinks:
         longest = length if compiling else max(segments.sizes())  # a bound is enough
         out = varlen(_flat(q), _flat(k), _flat(v), segments.offsets(q.device), longest, pattern)
@@ -54,9 +59,7 @@ def _with_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pa
     elif length == 1 and segments.starts is None and not needs_grad((q, k, v)):
         return decode(q, k, v, segments, pattern)
 
-    starts, past = segments.starts, segments.past
-    if not compiling:  # wait for the GPU once a pass, not once a layer
-        starts, past = segments.once("on the host", lambda: [t if t is None else t.cpu() for t in (starts, past)])
+    starts, past = _on_host(segments)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     return fused(q, k, v, starts, past, pattern.scale, pattern.window or 0, pattern.sinks)[0].transpose(1, 2)
 
@@ -75,6 +78,14 @@ def _without_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern:
         out = torch.cat([_causal(pattern.scale, *document) for document in documents], 1)
         return out[0].unflatten(0, (batch, length)).transpose(1, 2)
     return tiled(q, k, v, segments.starts, segments.past, pattern.scale, pattern.window or 0, pattern.sinks)
+
+
+def _on_host(segments: Segments) -> list[Tensor | None]:
+    """The starts and the past. This waits for the GPU once a pass, and not once a layer."""
+    both = [segments.starts, segments.past]
+    if torch.compiler.is_compiling():
+        return both
+    return segments.once("on the host", lambda: [t if t is None else t.cpu() for t in both])
 
 
 def _flat(x: Tensor) -> Tensor:

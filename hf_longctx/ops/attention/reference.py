@@ -14,12 +14,15 @@ class Pattern(NamedTuple):
     """Which earlier tokens of its document a query sees.
 
     With sinks, queries and keys carry two sets of features side by side: the first scores the keys inside the
-    window, the second the sinks beyond it. That is how LM-Infinite caps their distance.
+    window, the second the sinks beyond it. That is how LM-Infinite caps their distance. Under Self-Extend they
+    carry two sets as well, and the second scores the keys that are no neighbours.
     """
 
     scale: float
     window: int | None = None  # the last tokens, the query's own included
     sinks: int = 0  # and the document's first tokens
+    neighbors: int = 0  # Self-Extend: the last tokens, which keep their exact positions
+    plain: int = 0  # Self-Extend: a document's first queries, for which all keys keep theirs
 
 
 def reference(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pattern) -> Tensor:
@@ -39,6 +42,8 @@ def reference(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Patt
     seen = (distance >= 0) & (columns >= first) & (near | (columns < first + pattern.sinks))
 
     scores = q[..., :width] @ k[..., :width].mT
-    if pattern.sinks:
+    if pattern.neighbors:
+        near = (distance < pattern.neighbors) | (columns[cached:, None] < first + pattern.plain)
+    if pattern.sinks or pattern.neighbors:
         scores = torch.where(near, scores, q[..., width:] @ k[..., width:].mT)
     return (widen(scores) * pattern.scale).masked_fill(~seen, -torch.inf).softmax(-1).to(v.dtype) @ v
