@@ -1,20 +1,8 @@
-# SmolLM2-135M from 8,192 to 16,384 tokens, with a short LoRA run that two CPU cores can do.
-model: HuggingFaceTB/SmolLM2-135M
-max_length: 16384
-method: yarn
+# SmolLM-135M from 2,048 to 8,192 tokens, by recall training that two CPU cores can do.
+model: HuggingFaceTB/SmolLM-135M
+max_length: 8192
+objective: recall
 
-data: builtin:python  # Python's language reference and standard library; or your own files and folders
-eval_documents: 1
-
-# PoSE: rows of 2,048 tokens take their positions from all 16,384. On a GPU, drop both lines and train at full length.
-row_length: 2048
-pose: true
-
-lora_rank: 8
-learning_rate: 2e-4
-max_steps: 10
-warmup_steps: 1
-logging_steps: 2
-gradient_checkpointing: false  # rows this short fit without it
-save_strategy: "no"
+data: builtin:reference  # Python's language reference; or your own files and folders
+eval_documents: 2  # rows of the verdict
 output_dir: runs/quickstart

@@ -21,6 +21,7 @@ from hf_longctx.training.lora import add_lora
 
 if TYPE_CHECKING:
     from hf_longctx.training.arguments import LongCtxTrainingArguments
+    from hf_longctx.training.recall.train import train_recall
     from hf_longctx.training.trainer import LongCtxTrainer
 
 __version__ = "0.1.0"
@@ -45,10 +46,15 @@ __all__ = [
     "ops",
     "pack_dataset",
     "to_stock",
+    "train_recall",
 ]
 
 # Trainer imports datasets and peft, which a process that only serves a model should not wait for.
-_ON_FIRST_USE = {"LongCtxTrainer": "training.trainer", "LongCtxTrainingArguments": "training.arguments"}
+_ON_FIRST_USE = {
+    "LongCtxTrainer": "training.trainer",
+    "LongCtxTrainingArguments": "training.arguments",
+    "train_recall": "training.recall.train",
+}
 
 auto.register()
 

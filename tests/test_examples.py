@@ -69,7 +69,9 @@ def test_the_planner_s_configs(example, cli):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("quickstart.yaml", "--model llama --data texts --row_length 32"),
+        ("quickstart.yaml", "--model llama --data texts"),
+        ("recall_16k.yaml", "--model llama --data texts"),
+        ("fine_tune.yaml", "--model llama --data texts --row_length 32"),
         ("hybrid.yaml", "--tokenizer llama --data texts"),
         ("plamo.yaml", "--model llama --row_length 48"),
     ],

@@ -14,6 +14,8 @@ import typer
 from hf_longctx.checkpoints.load import read_config
 from hf_longctx.cli import common
 from hf_longctx.cli.common import Report
+from hf_longctx.data.corpus import load_corpus
+from hf_longctx.data.sources import as_source
 from hf_longctx.evaluation import reports
 from hf_longctx.evaluation.reader import Reader, tokenizer_for
 from hf_longctx.evaluation.tables import table
@@ -92,6 +94,15 @@ def show(*results: Report) -> None:
     common.print_table(title, header, rows)
     for note in notes:
         print(note)
+
+
+def documents(paths: list[str], tokenizer: Any, columns: list[str] | None = None, limit: int | None = None) -> Any:
+    """The documents of all the sources as one data set, with at most `limit` from each."""
+    import datasets
+
+    sources = [as_source(path, common.assignments(columns)).open() for path in paths]
+    parts = [load_corpus(source, tokenizer, "sft", skip=False).documents for source in sources]
+    return datasets.concatenate_datasets([part.take(min(limit or len(part), len(part))) for part in parts])
 
 
 def items(text: str) -> list[str]:

@@ -11,8 +11,8 @@ from hf_longctx.checkpoints.load import read_config
 from hf_longctx.cli import common, eval_run
 from hf_longctx.cli.common import JsonFlag, ModelArgument, Report
 from hf_longctx.cli.eval_run import EvalRun, measuring, show
-from hf_longctx.data.corpus import load_corpus, texts_of
-from hf_longctx.data.sources import as_source
+from hf_longctx.data.corpus import texts_of
+from hf_longctx.data.sources import PYTHON_CORPUS, as_source
 from hf_longctx.evaluation import baselines, needles, plots, reports
 from hf_longctx.evaluation.decay import rope_decay
 from hf_longctx.evaluation.longbench import records
@@ -37,12 +37,26 @@ def perplexity(
     column: common.ColumnOption = None,
 ) -> Report:
     """Perplexity by position on your documents."""
-    import datasets
-
-    sources = [as_source(path, common.assignments(column)).open() for path in data]
-    parts = [load_corpus(source, run.vocabulary, "sft", skip=False).documents for source in sources]
-    documents = datasets.concatenate_datasets([part.take(min(limit or len(part), len(part))) for part in parts])
+    documents = eval_run.documents(data, run.vocabulary, column, limit)
     return evaluation.measure_perplexity(run.load(), documents, length=length, short_length=short_length, data=data)
+
+
+@app.command()
+@measuring
+def recall(
+    run: EvalRun,
+    data: Annotated[
+        list[str] | None, typer.Option(help=f"Your text, to plant the facts in. May repeat. Default: {PYTHON_CORPUS}.")
+    ] = None,
+    lengths: Annotated[str, typer.Option(help="Such as 2048,8k. Default: the model's.")] = "",
+    samples: Annotated[int, typer.Option(min=1, help="Rows of each length. One pass scores a row.")] = 4,
+    seed: int = 0,
+    column: common.ColumnOption = None,
+) -> Report:
+    """Planted facts and passages that come again, by depth."""
+    sizes, data = eval_run.lengths(lengths), data or [PYTHON_CORPUS]
+    documents = eval_run.documents(data, run.vocabulary, column)
+    return evaluation.measure_recall(run.load(), documents, lengths=sizes, samples=samples, seed=seed, data=data)
 
 
 @app.command()

@@ -6,11 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from hf_longctx.checkpoints.rewrite import rewrite
-from hf_longctx.cli import common
+from hf_longctx.cli import common, eval_run
+from hf_longctx.cli.common import Report
 from hf_longctx.cli.convert import OutputArgument, show_saved
 from hf_longctx.data.corpus import long_documents
 from hf_longctx.data.sources import as_source
 from hf_longctx.evaluation.longrope import search_longrope
+from hf_longctx.evaluation.saved_verdict import verdict_on
+from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError
 
 
@@ -24,6 +27,9 @@ def extend(
     search: Annotated[list[str] | None, typer.Option(help="For longrope: long text to search the factors on.")] = None,
     search_documents: Annotated[int, typer.Option(min=1, help="How many documents each trial reads.")] = 4,
     budget: Annotated[int, typer.Option(min=1, help="Trials of the search.")] = 64,
+    verdict: Annotated[bool, typer.Option("--verdict", help="Measure whether the extension worked.")] = False,
+    data: Annotated[list[str] | None, typer.Option(help="For the verdict: your text. May repeat.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="For the verdict: rows that each model reads.")] = 4,
     seed: int = 0,
     device: common.DeviceOption = None,
     tokenizer: common.TokenizerOption = None,
@@ -36,6 +42,8 @@ def extend(
     """
     if search and method != "longrope":
         raise InputError("--search needs --method longrope.")
+    if data and not verdict:
+        raise InputError("--data needs --verdict.")
     extension, sources = common.extension(max_length, method, param), [as_source(path).open() for path in search or []]
 
     def find(loaded: Any, vocabulary: Any) -> dict[str, Any]:
@@ -48,4 +56,20 @@ def extend(
         return {"long_factor": trials[0]["long_factor"]}
 
     options: Any = {"tokenizer": tokenizer, "dtype": dtype, "stock": stock, "search": find if search else None}
-    common.report(lambda: rewrite(model, output, extension=extension, **options), show_saved, as_json)
+
+    def work() -> Report:
+        if not verdict:
+            return rewrite(model, output, extension=extension, **options)
+        vocabulary, place = load_tokenizer(tokenizer or model), common.pick_device(device)
+        documents = eval_run.documents(data, vocabulary) if data else []  # faulty text is refused before any saving
+        saved = rewrite(model, output, extension=extension, **options)
+        found = verdict_on(output, model, vocabulary, documents, data or [], samples=samples, device=place)
+        return saved | {"verdict": found}
+
+    common.report(work, _show, as_json)
+
+
+def _show(result: Report) -> None:
+    if result.get("verdict"):
+        eval_run.show(result["verdict"])
+    show_saved(result)

@@ -6,6 +6,7 @@ from pathlib import Path
 import typer
 
 from hf_longctx.cli.common import JsonFlag, Report, print_table, report
+from hf_longctx.cli.eval_run import show
 from hf_longctx.training.recipe import Recipe
 
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -44,4 +45,6 @@ def _show(result: Report) -> None:
             for row in ranges
         ]
         print_table("Held-out perplexity by position", ["positions", "tokens", *stages], rows)
+    if result.get("verdict"):
+        show(result["verdict"])
     print(f"Saved the model and its tokenizer in {result['output_dir']}")

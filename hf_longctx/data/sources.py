@@ -15,6 +15,7 @@ from hf_longctx.data.shapes import FIELDS
 from hf_longctx.messages import InputError, logger, unknown
 
 PYTHON_CORPUS = "builtin:python"
+REFERENCE_CORPUS = "builtin:reference"  # its prose alone
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Source:
         if self.path == PYTHON_CORPUS:
             library = Path(sysconfig.get_path("stdlib"))
             return replace(self, files=(LANGUAGE_REFERENCE, *sorted(library.glob("[a-z]*.py"))))
+        if self.path == REFERENCE_CORPUS:
+            return replace(self, files=(LANGUAGE_REFERENCE,))
         if path.is_dir() or path.is_file():
             return replace(self, files=_in_folder(path) if path.is_dir() else (path,))
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(self)) or path.parent.exists() or kind_of(path) in READERS:

@@ -7,6 +7,7 @@ from hf_longctx.evaluation.longbench.run import measure_longbench, score_predict
 from hf_longctx.evaluation.longrope import search_longrope
 from hf_longctx.evaluation.perplexity import measure_perplexity
 from hf_longctx.evaluation.reader import Reader, UnreadError
+from hf_longctx.evaluation.recall import measure_recall
 from hf_longctx.evaluation.retrieval import measure_retrieval
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "map_reduce",
     "measure_longbench",
     "measure_perplexity",
+    "measure_recall",
     "measure_retrieval",
     "read_whole",
     "score_predictions",

@@ -1,4 +1,4 @@
-"""Lays a puzzle out as a prompt of an exact number of tokens."""
+"""Hides needles in text, and lays a puzzle out as a prompt of an exact number of tokens."""
 
 import bisect
 import itertools
@@ -12,6 +12,7 @@ from hf_longctx.messages import InputError, say_once
 
 _BATCH = 256  # sentences tokenised at a time
 _REACH = 64  # tokens that a needle may move, to lie between sentences
+_ENDS = (".", "!", "?", "。", "！", "？", "\n\n")
 
 
 def sentences_of(texts: Sequence[str]) -> list[str]:
@@ -59,6 +60,22 @@ def build_prompt(
     for at, _, needle in sorted(zip(places, depths, needles), reverse=True):
         hay[at:at] = needle
     return head + hay + tail
+
+
+def plant(
+    hay: Sequence[int], needles: Sequence[list[int]], depths: Sequence[float], encoder: Encoder
+) -> tuple[list[int], list[range]]:
+    """Put each needle into `hay` at its depth, between sentences if it can be. Returns the tokens and their places."""
+    words = encoder.tokenizer.batch_decode([[token] for token in hay])
+    edges = [0, *(index + 1 for index, word in enumerate(words) if word.endswith(_ENDS))]
+    places = [_edge(edges, round(depth * len(hay)), len(hay)) for depth in depths]
+    tokens, spans, taken = list[int](), [range(0)] * len(needles), 0
+    for number in sorted(range(len(needles)), key=places.__getitem__):
+        tokens += hay[taken : places[number]]
+        spans[number] = range(len(tokens), len(tokens) + len(needles[number]))
+        tokens += needles[number]
+        taken = places[number]
+    return [*tokens, *hay[taken:]], spans
 
 
 def _from_anywhere(text: Sequence[str], rng: random.Random) -> Iterator[str]:

@@ -15,7 +15,7 @@ from hf_longctx.checkpoints.output import write_json
 from hf_longctx.evaluation.losses import position_losses
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.causal_lm import CausalLM
-from hf_longctx.models.extension import CHANGED_FIELDS, Plan, extend_context, make_plan, ramp_factors
+from hf_longctx.models.extension import CHANGED_FIELDS, Plan, make_plan, ramp_factors, set_extension
 
 Trial = dict[str, Any]  # long_factor and perplexity
 _MUTATION_RATE = 0.3
@@ -57,7 +57,7 @@ def search_longrope(
     try:
         for _ in bar:
             factors = _propose(plan, trials, random.Random(f"{seed} {len(trials)}"))
-            extend_context(model, max_length, "longrope", long_factor=factors, **params)
+            set_extension(model, max_length, "longrope", long_factor=factors, **params)
             perplexity = position_losses(model, texts).perplexity()
             trials.append({"long_factor": factors, "perplexity": perplexity if math.isfinite(perplexity) else 1e30})
             bar.set_postfix(best=min(trial["perplexity"] for trial in trials))

@@ -15,6 +15,7 @@ from hf_longctx.models.config import BackboneConfig
 from hf_longctx.ops.logprobs import IGNORE, token_logprobs
 
 Document = Mapping[str, Any]  # input_ids, and perhaps labels
+_GUESSES = 256  # tokens whose logits are held at a time
 
 
 class PositionLosses:
@@ -58,6 +59,27 @@ def position_losses(model: Any, documents: Sequence[Document]) -> PositionLosses
 
 def token_losses(model: Any, document: Document) -> list[float]:
     """Of every token but the first, from one pass. A token that is no label has 0."""
+    with evaluating(model):
+        hidden, head = _last_states(model, document)
+        return (-token_logprobs(hidden, head, _targets(document), model.config.get_text_config().vocab_size)).tolist()
+
+
+def token_guesses(model: Any, document: Document) -> list[tuple[float, bool]]:
+    """For each label in order, its loss and whether it was the model's first choice, from one pass."""
+    with evaluating(model):
+        hidden, head = _last_states(model, document)
+        targets = _targets(document).to(hidden.device)
+        guesses: list[tuple[float, bool]] = []
+        for index in (targets != IGNORE).nonzero()[:, 0].split(_GUESSES):
+            logits = head(hidden[index]).float()
+            wanted = targets[index].to(logits.device)
+            losses = F.cross_entropy(logits, wanted, reduction="none")
+            guesses += zip(losses.tolist(), (logits.argmax(1) == wanted).tolist())
+        return guesses
+
+
+def _last_states(model: Any, document: Document) -> tuple[Tensor, nn.Module]:
+    """The states that predict every token but the first, and the module that turns them into logits."""
     ids, head = torch.tensor([document["input_ids"]], device=model.device), model.get_output_embeddings()
     taken: list[Tensor] = []
 
@@ -65,14 +87,12 @@ def token_losses(model: Any, document: Document) -> list[float]:
         taken.append(inputs[0])
         return inputs[0][:, -1:]
 
-    with evaluating(model):
-        with head.register_forward_pre_hook(take), _layer_bar(model):
-            model(input_ids=ids, use_cache=False)
-        if not taken or taken[0].shape[1] < ids.shape[1]:
-            raise InputError(f"{type(model).__name__} does not pass every position through its output embeddings.")
-        finish = head if isinstance(model.config, BackboneConfig) else _ModelsOwnHead(model, ids[:, :1])
-        hidden = taken[0][0, -ids.shape[1] : -1]  # a tuned prompt comes before the tokens
-        return (-token_logprobs(hidden, finish, _targets(document), model.config.get_text_config().vocab_size)).tolist()
+    with head.register_forward_pre_hook(take), _layer_bar(model):
+        model(input_ids=ids, use_cache=False)
+    if not taken or taken[0].shape[1] < ids.shape[1]:
+        raise InputError(f"{type(model).__name__} does not pass every position through its output embeddings.")
+    finish = head if isinstance(model.config, BackboneConfig) else _ModelsOwnHead(model, ids[:, :1])
+    return taken[0][0, -ids.shape[1] : -1], finish  # a tuned prompt comes before the tokens
 
 
 class _ModelsOwnHead(nn.Module):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_longctx.evaluation.reader import Report
+from hf_longctx.evaluation.recall import KINDS
 from hf_longctx.messages import InputError, unknown
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -86,6 +87,24 @@ def plot_retrieval(reports: Sequence[Report], path: Path) -> None:
         axes.figure.colorbar(image, ax=panels, label="score")
 
 
+def plot_recall(reports: Sequence[Report], path: Path) -> None:
+    """A panel for each kind of question, with a line for each model and length. It also draws verdicts."""
+    lines = [("original", reports[0]["original"])] if reports[0]["kind"] == "verdict" else []
+    lines += [(report["name"], row) for report in reports for row in report.get("lengths") or [report["final"]]]
+    with figure(path, 1, len(KINDS), (9, 4)) as panels:
+        for axes, kind in zip(panels, KINDS):
+            drawn = []
+            for _, row in lines:
+                parts = [part for part in row[kind]["depths"] if part["samples"]]
+                middles = [50 * (part["begin"] + part["end"]) for part in parts]
+                drawn += axes.plot(middles, [part["score"] for part in parts], marker="o")
+                low, high = ([part["interval"][end] for part in parts] for end in (0, 1))
+                axes.fill_between(middles, low, high, color=drawn[-1].get_color(), alpha=0.1, linewidth=0)
+            axes.set(title=kind, xlabel="depth in the text, %", ylabel="recalled, %", xlim=(0, 100), ylim=(-2, 102))
+        names = [f"{name} at {row['length']:,}" for name, row in lines]
+        axes.figure.legend(drawn, names, loc="outside lower center", ncols=2, fontsize="small")
+
+
 def plot_longbench(reports: Sequence[Report], path: Path) -> None:
     runs = [(f"{report['name']}, {way}", rows) for report in reports for way, rows in report["strategies"].items()]
     tasks = list(dict.fromkeys(task for _, rows in runs for task in rows))
@@ -101,4 +120,10 @@ def plot_longbench(reports: Sequence[Report], path: Path) -> None:
         axes.figure.legend(bars, [name for name, _ in runs], loc="outside lower center", ncols=2, fontsize="small")
 
 
-PLOTS = {"perplexity": plot_perplexity, "retrieval": plot_retrieval, "longbench": plot_longbench}
+PLOTS = {
+    "perplexity": plot_perplexity,
+    "retrieval": plot_retrieval,
+    "recall": plot_recall,
+    "verdict": plot_recall,
+    "longbench": plot_longbench,
+}

@@ -1,4 +1,4 @@
-"""The model under test: what it is, what it can take, and the two things that every measure asks of it."""
+"""The model under test: what it is, what it can take, and what the measures ask of it."""
 
 import os
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from hf_longctx.checkpoints.files import find
 from hf_longctx.data.encode import Encoder
 from hf_longctx.evaluation.answer import complete
 from hf_longctx.evaluation.journal import Journal
-from hf_longctx.evaluation.losses import Document, evaluating, token_losses
+from hf_longctx.evaluation.losses import Document, evaluating, token_guesses, token_losses
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.extension import extend_context
+from hf_longctx.models.extension import set_extension
 from hf_longctx.ops.doctor import versions
 
 REPORT_VERSION = 1
@@ -75,7 +75,7 @@ class Reader:
         tokenizer = tokenizer_for(source, revision) if tokenizer is None else tokenizer
         model, short = load_any(source, revision, **options), Path(source).resolve().name
         if extension:
-            extend_context(model, **extension)
+            set_extension(model, **extension)
             short += f" + {model.config.extension['method']}"
         reader = cls(model, tokenizer, chat=chat, name=name or short)
         reader.source, reader.revision, reader.extension = source, revision_of(source, revision), extension
@@ -139,6 +139,14 @@ class Reader:
         if not torch.tensor(losses).isfinite().all():
             raise UnreadError("not_finite", tokens)
         return losses
+
+    def guesses(self, document: Document) -> list[tuple[float, bool]]:
+        """For each label in order, its loss and whether it was the model's first choice."""
+        tokens = len(document["input_ids"])
+        guesses = self._run(tokens, ["guesses", document], lambda: token_guesses(self.model, document))
+        if not torch.tensor([loss for loss, _ in guesses]).isfinite().all():
+            raise UnreadError("not_finite", tokens)
+        return guesses
 
     def _run(self, tokens: int, question: Any, compute: Callable[[], Any]) -> Any:
         self.check(tokens)

@@ -68,6 +68,7 @@ def add_to_card(folder: Path, reports: Sequence[Report], own: Report) -> None:
     plot = f"{kind}.png" if _plot_if_possible(reports, folder / f"{kind}.png") else None
     names = ", ".join(public_name(str(name)) for name in data if name) or "unnamed text"
     section = table(reports)._asdict() | {"data": names, "plot": plot, "metrics": headline(own)}
+    section |= {"sentence": own["sentence"]} if kind == "verdict" else {}
     update_card(folder, evaluations={kind: section})
 
 

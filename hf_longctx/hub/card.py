@@ -82,7 +82,8 @@ def _summary(facts: Facts, place: Place, base: str | None) -> list[str]:
     reach = f"{facts['context_length']:,} tokens" if facts["context_length"] else "no fixed limit"
     rows.append(["Context length", reach])
     kind = "An adapter" if place.adapter else "A language model"
-    return [f"{kind} for long documents, made with hf_longctx.", _table(["", ""], rows)]
+    verdict = [_text(found["sentence"]) for found in facts.get("evaluations", {}).values() if "sentence" in found]
+    return [f"{kind} for long documents, made with hf_longctx.", *verdict, _table(["", ""], rows)]
 
 
 def _use(facts: Facts, place: Place, base: str | None) -> list[str]:
@@ -127,7 +128,7 @@ def _limits(facts: Facts) -> Iterable[str]:
         yield "No training is recorded since its context was extended."
     elif length and all(0 < run["settings"].get("row_length", 0) < length for run in runs):
         yield f"It was trained on rows of at most {max(run['settings']['row_length'] for run in runs):,} tokens."
-    if "retrieval" not in facts.get("evaluations", {}):
+    if not {"retrieval", "recall", "verdict"} & facts.get("evaluations", {}).keys():
         yield "No retrieval test is recorded. Neither a stated length nor a low perplexity shows that it is all used."
     if facts["base_model"]:
         yield "It has the faults and biases of its base model, whose licence applies."

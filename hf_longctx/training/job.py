@@ -1,6 +1,8 @@
 """Runs a recipe: check and read everything, then for each stage extend, train, measure and save."""
 
+import gc
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +15,24 @@ from hf_longctx.data.collate import PackingCollator
 from hf_longctx.data.sources import as_source
 from hf_longctx.evaluation import Reader, measure_perplexity
 from hf_longctx.evaluation.reports import add_to_card
+from hf_longctx.evaluation.saved_verdict import verdict_on
 from hf_longctx.hub.names import public_name
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.causal_lm import CausalLM
-from hf_longctx.models.extension import extend_context
+from hf_longctx.models.extension import set_extension
 from hf_longctx.training.arguments import LongCtxTrainingArguments
 from hf_longctx.training.lora import add_lora, lora_config
 from hf_longctx.training.prepare import Outline, new_config, outline, prepare_data, warn_if_too_large, weight_dtype
 from hf_longctx.training.published import repository_for
+from hf_longctx.training.recall.train import train_recall
 from hf_longctx.training.recipe import Recipe, Stage
 from hf_longctx.training.resume import check_folder, claim_folder, settle_precision
 from hf_longctx.training.trainer import LongCtxTrainer
 
 Report = dict[str, Any]
 _REPORT = "report.json"  # written last, so it marks a stage as finished
+_HELD_OUT = "held-out parts of the training data"
 _ON_THE_CARD = ("pose", "across_documents", "dpo_params", "lora_targets", "lora_also_train")
 
 
@@ -71,11 +76,15 @@ def run_recipe(stages: list[Stage]) -> Report:
             logger.info(f"Stage {index + 1} of {len(stages)}: {stage.recipe.objective}.")
         source = str(folders[index - 1]) if index else first.model  # from disk, so that resuming changes nothing
         args = _arguments(stage, folder)
-        report = _run_stage(stage.recipe, args, outlines[index], source, tokenizer, *data[folder])
+        run = _run_recall if stage.recipe.objective == "recall" else _run_stage
+        report = run(stage.recipe, args, outlines[index], source, tokenizer, *data[folder])
         reports.append(report | {"earlier_stages": list(reports) if folder == output else []})
         if args.should_save:
             write_json(folder / _REPORT, reports[-1])
         args.distributed_state.wait_for_everyone()
+    if shared.should_save and "verdict" not in reports[-1]:  # apart from the stage, so that stopping it loses nothing
+        reports[-1]["verdict"] = _verdict(stages, outlines, [data.get(folder) for folder in folders], tokenizer, shared)
+        write_json(output / _REPORT, reports[-1])
     if repository:
         logger.info(f"Pushed: {repository.upload(output).commit_url}")
     return reports[-1] if shared.process_index == 0 else {}
@@ -102,7 +111,7 @@ def _run_stage(
     set_seed(args.seed)
     model = _load_model(recipe, stage, source, args.device)
     measured: dict[str, Report] = {}
-    names = _names(recipe.eval_data) or ["held-out parts of the training data"]
+    names = _names(recipe.eval_data) or [_HELD_OUT]
 
     def measure(moment: str) -> None:
         if held_out and recipe.objective != "dpo":
@@ -112,7 +121,7 @@ def _run_stage(
 
     measure("before")
     if stage.extension:
-        extend_context(model, **stage.extension)
+        set_extension(model, **stage.extension)
         measure("extended")
     trainer = _trainer(recipe, args, stage, model, tokenizer, rows, held_out)
     trainer.data_names = tuple(_names(recipe.data))
@@ -128,7 +137,7 @@ def _run_stage(
         if not args.should_save:
             return {}
         model = _load_model(recipe, stage, source, args.device)
-        trained = _with_lora(recipe, extend_context(model, **stage.extension) if stage.extension else model)
+        trained = _with_lora(recipe, set_extension(model, **stage.extension) if stage.extension else model)
         trained.load_state_dict(weights)
     else:  # take off the autocast, so that the last measurement has the precision of the first
         trained = trainer.accelerator.unwrap_model(trained, keep_fp32_wrapper=False)
@@ -140,15 +149,55 @@ def _run_stage(
     measure("after")
     if args.should_save and measured:
         add_to_card(Path(args.output_dir), list(measured.values()), measured["after"])
+    return _report(recipe, args, stage, metrics, trainer.state.log_history, measured)
+
+
+def _run_recall(
+    recipe: Recipe, args: Any, stage: Outline, source: str | None, tokenizer: Any, texts: Any, _: Any
+) -> Report:
+    """One process does it: a step is a few hundred tokens."""
+    if not args.should_save:
+        return {}
+    model, began = _load_model(recipe, stage, source, args.device), time.perf_counter()
+    options = {"method": recipe.method, "method_params": recipe.method_params, "seed": args.seed}
+    options |= {"steps": args.max_steps} if args.max_steps > 0 else {}
+    if args.learning_rate != LongCtxTrainingArguments.learning_rate:  # else recall training's own default holds
+        options["learning_rate"] = args.learning_rate
+    log = train_recall(model, tokenizer, texts, stage.length, **options)
+    model.config.history["runs"][-1]["data"] = _names(recipe.data)
+    save(model, tokenizer, Path(args.output_dir), stage.length)
+    return _report(recipe, args, stage, {"train_runtime": time.perf_counter() - began}, log, {})
+
+
+def _report(
+    recipe: Recipe, args: Any, stage: Outline, metrics: Report, log: list[Any], measured: dict[str, Report]
+) -> Report:
     return {
         "output_dir": args.output_dir,
         "objective": recipe.objective,
         "max_length": stage.length,
         "row_length": stage.row_length,
         "training": metrics,
-        "log": trainer.state.log_history,
+        "log": log,
         "perplexity": _by_position(measured),
     }
+
+
+def _verdict(stages: list[Stage], outlines: list[Outline], data: list[Any], tokenizer: Any, args: Any) -> Report | None:
+    """The user's model beside the final one, on the held-out text of the last stage that has any.
+
+    `data` holds what `prepare_data` gave for each stage, or None for those that an earlier run finished.
+    """
+    source, samples = stages[0].recipe.model, stages[-1].recipe.eval_documents
+    if source is None or not samples or not outlines[-1].config.extension:
+        return None
+    held_out, names = [], list[str]()
+    for (recipe, arguments), stage, prepared in reversed([*zip(stages, outlines, data)]):
+        if recipe.objective != "dpo" and not held_out:
+            held_out = (prepared or prepare_data(recipe, stage, tokenizer, arguments["seed"]))[1]
+            names = _names(recipe.eval_data) or [_HELD_OUT]
+    gc.collect()  # the trainer and its model refer to each other
+    return verdict_on(Path(args.output_dir), source, tokenizer, held_out, names, samples=samples, device=args.device)
 
 
 def _load_model(recipe: Recipe, stage: Outline, source: str | None, device: torch.device) -> CausalLM:

@@ -11,7 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.data.corpus import load_corpus
+from hf_longctx.data.corpus import Objective, load_corpus
 from hf_longctx.data.holdout import hold_out
 from hf_longctx.data.pack import pack_dataset
 from hf_longctx.data.sources import Source, as_source
@@ -21,6 +21,8 @@ from hf_longctx.models.extension import extend_context, make_plan
 from hf_longctx.planning.memory import Setup, training_bytes
 from hf_longctx.planning.steps import skeleton
 from hf_longctx.training.lora import lora_config
+from hf_longctx.training.recall.extension import recall_extension
+from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.recipe import Recipe
 
 
@@ -58,7 +60,10 @@ def outline(recipe: Recipe, config: BackboneConfig, earlier: Recipe | None) -> O
     config, length, extension = deepcopy(config), recipe.max_length or config.context_length, None
     asked = recipe.method, recipe.method_params
     is_new = any(asked) and (earlier is None or asked != (earlier.method, earlier.method_params))
-    if is_new or (config.uses_rope and length > config.context_length):
+    if recipe.objective == "recall":
+        if extension := recall_extension(config, length, *asked):
+            extend_context(config, **extension)
+    elif is_new or (config.uses_rope and length > config.context_length):
         method = recipe.method or (config.extension or {}).get("method", "yarn")
         extension = {"max_length": length, "method": method, **(recipe.method_params or {})}
         extend_context(config, **extension)
@@ -70,6 +75,8 @@ def outline(recipe: Recipe, config: BackboneConfig, earlier: Recipe | None) -> O
         raise InputError(f"row_length ({row_length:,}) must not exceed max_length ({length:,}).")
     if recipe.pose and not (config.uses_rope and row_length < length):
         raise InputError("pose needs a model with RoPE, and a row_length below max_length.")
+    if recipe.pose and config.self_extend:
+        raise InputError("pose does not go with self_extend, which groups positions only in rows that are long.")
     if recipe.lora_rank:
         empty: Any = skeleton(config)
         lora_config(empty, recipe.lora_rank, recipe.lora_alpha, recipe.lora_targets, recipe.lora_also_train)
@@ -92,7 +99,7 @@ def weight_dtype(recipe: Recipe, device: torch.device) -> str:
 
 
 def warn_if_too_large(recipe: Recipe, stage: Outline, args: Any) -> None:
-    if args.device.type not in ("cpu", "cuda"):
+    if args.device.type not in ("cpu", "cuda") or recipe.objective == "recall":  # its steps hold no long row
         return
     on_cpu, dtype = args.device.type == "cpu", weight_dtype(recipe, args.device)
     weights = ((stage.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)).itemsize
@@ -120,11 +127,15 @@ def warn_if_too_large(recipe: Recipe, stage: Outline, args: Any) -> None:
 def prepare_data(
     recipe: Recipe, stage: Outline, tokenizer: PreTrainedTokenizerBase, seed: int
 ) -> tuple[Any, list[dict[str, Any]]]:
-    """The rows to train on, and the held-out documents."""
+    """The rows to train on, or for recall training its `Texts`, and the held-out documents."""
     import datasets
 
+    objective: Objective = "pretrain" if recipe.objective == "recall" else recipe.objective
+    is_recall = recipe.objective == "recall"
+    held_length = stage.length * recipe.eval_documents if is_recall else stage.length  # one book can give every row
+
     def load(sources: list[Source], streaming: bool = False) -> list[Any]:
-        return [load_corpus(s, tokenizer, recipe.objective, recipe.skip_bad_rows, streaming).documents for s in sources]
+        return [load_corpus(s, tokenizer, objective, recipe.skip_bad_rows, streaming).documents for s in sources]
 
     def to_rows(documents: Any) -> Any:
         if recipe.objective == "dpo":
@@ -140,12 +151,14 @@ def prepare_data(
     elif stage.eval_sources:
         measured = datasets.concatenate_datasets(load(stage.eval_sources))
         measured = measured.select(range(min(len(measured), recipe.eval_documents)))
-        held_out = [{name: row[name][: stage.length] for name in ("input_ids", "labels")} for row in measured]
+        held_out = [{name: row[name][:held_length] for name in ("input_ids", "labels")} for row in measured]
     elif not recipe.streaming and recipe.objective != "dpo":
         for index, part in enumerate(parts):  # the sources take turns
-            parts[index], held = hold_out(part, len(range(index, recipe.eval_documents, len(parts))), stage.length)
+            parts[index], held = hold_out(part, len(range(index, recipe.eval_documents, len(parts))), held_length)
             held_out += held
 
+    if is_recall:
+        return Texts(parts, weights or None), held_out
     rows = [to_rows(part) for part in parts]
     if len(rows) > 1:  # the smaller sources repeat, so that none loses a row
         shares = [weight / sum(weights) for weight in weights]

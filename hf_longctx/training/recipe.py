@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from hf_longctx.data.corpus import Objective
 from hf_longctx.data.rows import Overflow, Strategy
 from hf_longctx.messages import InputError
+
+_NOT_FOR_RECALL = ("architecture", "streaming", "row_length", "across_documents", "pose", "lora_rank")
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -22,10 +23,12 @@ class Recipe:
     )
 
     max_length: int | None = _setting(None, "The context length to reach. Default: the model's.")
-    method: str | None = _setting(None, "How to extend. Default: yarn, if max_length exceeds the model's.")
+    method: str | None = _setting(None, "How to extend. Default: yarn, or for recall what suits the family.")
     method_params: dict | None = _setting(None, "The method's parameters, such as {rope_theta: 500000}.")
 
-    objective: Objective = _setting("sft", "pretrain: every token is a label; sft: of chats, only answers; or dpo.")
+    objective: Literal["pretrain", "sft", "dpo", "recall"] = _setting(
+        "sft", "pretrain: every token is a label; sft: of chats, only answers; dpo; or recall."
+    )
     dpo_params: dict | None = _setting(None, "Fields of TRL's DPOConfig, such as {beta: 0.1}.")
 
     data: list[str] | None = _setting(None, "Files, folders, Hub names, builtin:python, or {path: ..., weight: ...}.")
@@ -33,7 +36,7 @@ class Recipe:
     skip_bad_rows: bool = _setting(False, "Count and leave out faulty records, and do not stop at the first.")
     streaming: bool = _setting(False, "Read the data while training. Needs max_steps.")
     eval_data: list[str] | None = _setting(None, "Held-out text. Default: the ends of the longest documents.")
-    eval_documents: int = _setting(4, "How many documents to measure perplexity on; 0 for none.")
+    eval_documents: int = _setting(4, "How many documents to measure perplexity and the verdict on; 0 for none.")
 
     row_length: int | None = _setting(None, "Tokens per packed row. Default: max_length; for DPO, the original length.")
     packing: Strategy = _setting("best_fit", "How rows are filled: best_fit or concatenate.")
@@ -60,6 +63,9 @@ class Recipe:
             raise InputError("lora_alpha, lora_targets and lora_also_train need a lora_rank.")
         if self.objective == "dpo" and (self.pose or self.across_documents):
             raise InputError("DPO packs no rows, so it takes neither pose nor across_documents.")
+        for name in _NOT_FOR_RECALL if self.objective == "recall" else ():
+            if getattr(self, name):
+                raise InputError(f"Recall training takes no {name}. Leave it out, or give it to other stages only.")
         for name, least in {"max_length": 2, "row_length": 2, "eval_documents": 0, "lora_rank": 0}.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"{name} must be at least {least}, not {value}.")

@@ -1,0 +1,92 @@
+"""Makes up facts to train on. They share no wording, name or value with the measure in `evaluation/quiz.py`."""
+
+import random
+import re
+import string
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hf_longctx.data.encode import Encoder
+from hf_longctx.evaluation import quiz
+from hf_longctx.evaluation.quiz import Fact
+
+# How a fact is stated, and another way to ask for it. `topic` is one word for all the facts of a group.
+WORDINGS = (
+    ("{key}'s {topic} is", "Question: What is {key}'s {topic}?\nAnswer: {key}'s {topic} is"),
+    ("A {topic} assigned to {key} is", "As noted above, a {topic} assigned to {key} is"),
+    ("In our records, {key} has {topic}", "We saw earlier how {key} has {topic}"),
+    ("Remember: {key} was given {topic}", "Which {topic} was {key} given? {key} was given {topic}"),
+    ("{key} lives at {topic}", "Q: Where does {key} live? A: {key} lives at {topic}"),
+    ("Our {topic} in {key} is called", "They say our {topic} in {key} is called"),
+    ("Last year {key} chose as a {topic}", "As a {topic}, {key} chose"),
+    ("{topic} on {key}:", "{topic} on {key} ="),
+    ("Everyone knows {key} keeps a {topic} marked", "{key} keeps a {topic} marked"),
+    ("To reach {key}, dial", "You can reach {key} if you dial"),
+    ("One {topic} belonging to {key} was listed as", "{key}'s {topic} was listed as"),
+    ("According to {key}, its {topic} equals", "Its {topic}, according to {key}, equals"),
+)
+_NUMBER_DIGITS = (3, 4, 4, 6)
+_COMMON_TOKENS = 20_000  # words are drawn from this many of the vocabulary's first tokens
+
+
+class Pair(NamedTuple):
+    statement: Fact
+    question: Fact
+
+
+class FactMaker:
+    """Draws words from the tokenizer's vocabulary, so there is no list to learn by heart."""
+
+    def __init__(self, encoder: Encoder, rng: random.Random) -> None:
+        self.encoder, self.rng = encoder, rng
+        reserved = set(re.findall(r"\w+", " ".join([*quiz.WORDINGS, quiz.NAMES]).lower()))
+        tokens = encoder.tokenizer.batch_decode([[token] for token in range(min(encoder.size, _COMMON_TOKENS))])
+        words = [token.strip() for token in tokens if re.fullmatch(r" ?[^\W\d_]{4,}", token)]
+        whole = {token[1:] for token in tokens if token.startswith(" ")}  # others may be parts of words
+        words = [word for word in dict.fromkeys(words) if word.lower() not in reserved and (word in whole or not whole)]
+        self.nouns = [word for word in words if word.islower()]
+        self.names = [word for word in words if word.istitle()]
+
+    def group(self, count: int) -> list[Pair]:
+        """Facts in one wording, which only their keys tell apart."""
+        rng, topic = self.rng, self._word(self.nouns)
+        stated, asked = rng.choice(WORDINGS)
+        asked = asked if rng.random() < 0.25 else stated
+        keys, values = self._key_kind(), self._value_kind()
+        before = rng.choice([" ", " ", "\n"])
+        pairs = []
+        for key in dict.fromkeys(keys() for _ in range(count)):
+            cues, value = (" " + stated, before + asked), f" {values()}"
+            pairs.append(Pair(*(Fact.of(cue.format(key=key, topic=topic), value, self.encoder) for cue in cues)))
+        return pairs
+
+    def _key_kind(self) -> Callable[[], str]:
+        return self.rng.choice(
+            [
+                lambda: self._word(self.names),
+                lambda: self._word(self.names),
+                lambda: self._word(self.nouns),
+                lambda: self._word(self.nouns),
+                lambda: self._word([]).title(),
+                lambda: f"{self._word(self.names)} {self._word(self.names)}",
+                lambda: f"{self._word(self.nouns)} {self._word(self.nouns)}",
+            ]
+        )
+
+    def _value_kind(self) -> Callable[[], str]:
+        rng, digits = self.rng, self.rng.choice(_NUMBER_DIGITS)
+        if rng.random() < 0.9:
+            return lambda: str(rng.randrange(10 ** (digits - 1), 10**digits))
+        return rng.choice(
+            [
+                lambda: self._word(self.names),
+                lambda: self._word(self.nouns),
+                lambda: "".join(rng.choices(string.ascii_uppercase + string.digits, k=4)),
+            ]
+        )
+
+    def _word(self, words: list[str]) -> str:
+        """One of `words`, or a made-up one if the vocabulary has too few."""
+        if len(words) >= 100:
+            return self.rng.choice(words)
+        return "".join(self.rng.choice("bdghklmnprstw") + self.rng.choice("aeiou") for _ in range(3))
