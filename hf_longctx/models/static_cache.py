@@ -69,6 +69,8 @@ class StaticStateCache(DynamicCache):
                 f"The static cache needs fixed RoPE frequencies, and {config.rope['rope_type']!r} changes them with "
                 "the length. Leave cache_implementation unset, or extend the model with 'yarn'."
             )
+        if config.self_extend:
+            raise InputError("The static cache has no form for self_extend. Leave cache_implementation unset.")
         super().__init__()
         self.config, self.max_length = config, max_length
         self.buffers: Buffers | None = None
