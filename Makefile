@@ -8,7 +8,7 @@ ON_OLDEST := models checkpoints training evaluation hub compatibility
 quickstart: .venv/.installed
 	$(BIN)/hf-longctx train examples/quickstart.yaml --resume $(ARGS)
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/v4/.installed
 	$(BIN)/pytest -n 2 -q $(ARGS)
 
 # The oldest supported transformers lies in a folder of its own, ahead of the environment's.
@@ -30,6 +30,12 @@ lint: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(PIP) -c constraints.txt -e ".[dev]"
+	touch $@
+
+# Exports are also opened in transformers 4.
+.venv/v4/.installed: .venv/.installed
+	$(PIP) --upgrade --no-deps --target .venv/v4 transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1 \
+		requests urllib3 charset_normalizer idna certifi
 	touch $@
 
 .venv/oldest/.installed: .venv/.installed

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from hf_longctx.checkpoints import files
 from hf_longctx.hub.folder import CARD, write_card
 from hf_longctx.messages import InputError, UnsupportedError, say_once
@@ -57,16 +59,35 @@ def restore_extension(config: BackboneConfig, source: str, hub: dict[str, Any]) 
     return config
 
 
+def foreign_key(model: Any, source: str, hub: dict[str, Any]) -> str | None:
+    """One of the adapter's weights that is for no module of this model. peft would pass over it with a warning."""
+    from peft import load_peft_weights
+
+    modules = {name for name, _ in model.named_modules()}
+    for key in load_peft_weights(source, device="cpu", **hub):
+        if ".lora_" in key and key.removeprefix("base_model.model.").partition(".lora_")[0] not in modules:
+            return key
+    return None
+
+
 def attached(model: Any, source: str, hub: dict[str, Any]) -> Any:
     from peft import PeftModel, load_peft_weights
 
-    modules = {name for name, _ in model.named_modules()}
-    for key in load_peft_weights(source, device="cpu", **hub):  # peft would pass over these with a warning
-        if ".lora_" in key and key.removeprefix("base_model.model.").partition(".lora_")[0] not in modules:
-            raise UnsupportedError(
-                f"The adapter {source} was made for another model: it has {key}. Merge it there first."
-            )
+    if key := foreign_key(model, source, hub):
+        raise UnsupportedError(f"The adapter {source} was made for another model: it has {key}. Merge it there first.")
+    for key, weight in load_peft_weights(source, device="cpu", **hub).items():
+        is_table = ".embed_tokens." in key and ".lora_" not in key and key.endswith(".weight")
+        if is_table and len(weight) != model.config.vocab_size:  # tokens were added for its training
+            model.resize_token_embeddings(len(weight), mean_resizing=False)
     return PeftModel.from_pretrained(model, source, **hub)
+
+
+def untie_adapted_head(adapted: Any) -> None:
+    """Before a merge, which would otherwise add the head's update to the embeddings too."""
+    head = getattr(adapted.get_output_embeddings(), "base_layer", None)
+    if head is not None and head.weight is adapted.get_input_embeddings().weight:
+        head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+        adapted.config.tie_word_embeddings = False
 
 
 def merged(model: Any, source: str, hub: dict[str, Any]) -> Any:
@@ -77,4 +98,5 @@ def merged(model: Any, source: str, hub: dict[str, Any]) -> Any:
         )
     adapted = attached(model, source, hub)
     restore_extension(model.config, source, hub)
+    untie_adapted_head(adapted)
     return adapted.merge_and_unload().requires_grad_()

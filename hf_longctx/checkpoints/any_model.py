@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 
 from hf_longctx.checkpoints import adapter, files
-from hf_longctx.checkpoints.load import from_checkpoint
+from hf_longctx.checkpoints.load import from_checkpoint, whole_model
 from hf_longctx.messages import InputError, UnsupportedError, logger
 
 _PARTS = ("*config.json", "longctx_adapter.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
@@ -22,12 +22,12 @@ def load_any(source: str, revision: str | None = None, trust_remote_code: bool =
     base = adapter.base_of(source, {"revision": revision})
     options |= {"revision": None if base else revision, "trust_remote_code": trust_remote_code}
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(base or source, output_loading_info=True, **options)
+        model = whole_model(AutoModelForCausalLM, base or source, **options)
+    except InputError:
+        raise
     except ValueError as error:
         cause = "it needs --trust-remote-code." if "trust_remote_code" in str(error) else str(error).splitlines()[0]
         raise InputError(f"Cannot load {source} as a causal language model: {cause}") from error
-    if missing := sorted(loading["missing_keys"]):  # transformers would go on with random ones
-        raise InputError(f"{base or source} lacks {len(missing)} weights, such as {missing[0]}.")
     return adapter.attached(model, source, {"revision": revision}) if base else model
 
 

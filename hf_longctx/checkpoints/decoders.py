@@ -17,7 +17,12 @@ RENAMES = {
 }
 
 
-def _read_qwen(theirs: Any) -> Fields:
+def _read_rope(theirs: Any) -> Fields:
+    """These families rotate the whole head, whatever their config says."""
+    return {"rope_parameters": {k: v for k, v in theirs.rope_parameters.items() if k != "partial_rotary_factor"}}
+
+
+def _read_windows(theirs: Any) -> Fields:
     windowed = [i for i, kind in enumerate(theirs.layer_types) if kind == "sliding_attention"]
     if not windowed:
         return {}
@@ -39,11 +44,19 @@ def _write_qwen(ours: LongCtxConfig) -> Fields:
 
 def _read_qwen2(theirs: Any) -> Fields:
     biases = {"attention_bias": True, "attention_output_bias": False}
-    return _read_qwen(theirs) | biases | {"head_dim": getattr(theirs, "head_dim", None) or 0}
+    return _read_rope(theirs) | _read_windows(theirs) | biases | {"head_dim": getattr(theirs, "head_dim", None) or 0}
 
 
-LLAMA = Family("llama", LongCtxConfig, _FIELDS | same("attention_bias", "mlp_bias"), RENAMES)
-MISTRAL = Family("mistral", LongCtxConfig, _FIELDS | same("sliding_window"), RENAMES)
+def _read_mistral(theirs: Any) -> Fields:
+    """With `layer_types`, AutoModel loads the checkpoint as a Ministral, whose window is only in some layers."""
+    fields = _read_rope(theirs)
+    if getattr(theirs, "layer_types", None):
+        fields |= {"sliding_window": None} | _read_windows(theirs)
+    return fields
+
+
+LLAMA = Family("llama", LongCtxConfig, _FIELDS | same("attention_bias", "mlp_bias"), RENAMES, read=_read_rope)
+MISTRAL = Family("mistral", LongCtxConfig, _FIELDS | same("sliding_window"), RENAMES, read=_read_mistral)
 QWEN2 = Family(
     "qwen2",
     LongCtxConfig,
@@ -57,6 +70,6 @@ QWEN3 = Family(
     LongCtxConfig,
     _FIELDS | same("attention_bias"),
     RENAMES,
-    read=lambda theirs: _read_qwen(theirs) | {"qk_norm": True},
+    read=lambda theirs: _read_rope(theirs) | _read_windows(theirs) | {"qk_norm": True},
     write=_write_qwen,
 )

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,12 @@ def read_weights(source: str, hub: dict[str, Any], variant: str | None = None) -
 
 def find(source: str, name: str, hub: dict[str, Any]) -> str | None:
     return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def copy_if_there(source: str, names: Iterable[str], folder: Path) -> None:
+    for name in names:
+        if path := find(source, name, {}):
+            shutil.copyfile(path, folder / name)
 
 
 def _open(path: str) -> dict[str, Tensor]:

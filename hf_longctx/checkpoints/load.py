@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from hf_longctx.checkpoints import adapter, files
 from hf_longctx.checkpoints.families import FAMILIES
@@ -32,10 +38,10 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
         name = os.fspath(source)
         if base := adapter.base_of(name, hub):
             reach = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
-            return adapter.merged(from_checkpoint(base, **reach, **kwargs), name, hub)
+            return _with_adapter(base, name, hub, reach | kwargs)
         family, config = read_config(name, hub)
         if family is None:
-            return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(name, **hub, **kwargs)
+            return whole_model(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], name, **hub, **kwargs)
         weights = files.read_weights(name, hub, kwargs.pop("variant", None))
         generation = files.read_generation_config(name, hub)
     elif isinstance(source, PreTrainedModel):
@@ -62,6 +68,24 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
     if generation is not None and "generation_config" not in kwargs:
         model.generation_config = generation
     return model
+
+
+def whole_model(kind: Any, name: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, which would go on with random weights in place of any that the checkpoint lacks."""
+    model, loading = kind.from_pretrained(name, **options | {"output_loading_info": True})
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}.")
+    return (model, loading) if options.get("output_loading_info") else model
+
+
+def _with_adapter(base: str, source: str, hub: dict[str, Any], options: dict[str, Any]) -> CausalLM:
+    model = from_checkpoint(base, **options)
+    if not adapter.foreign_key(model, source, hub) or options.get("quantization_config"):
+        return adapter.merged(model, source, hub)
+    # It has the stock model's names, so it is merged into that, and the result is converted.
+    del model
+    stock = adapter.merged(whole_model(AutoModelForCausalLM, base, **options), source, hub)
+    return from_checkpoint(stock, copy=False)
 
 
 def read_config(source: str, hub: dict[str, Any] | None = None) -> tuple[Family | None, BackboneConfig]:

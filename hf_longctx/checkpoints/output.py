@@ -1,10 +1,14 @@
 """Writes a model and its tokenizer to a folder, and never over something else."""
 
+import contextlib
 import json
 import os
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_longctx.hub.tokenizer import save_tokenizer
@@ -17,6 +21,23 @@ def check_unused(folder: Path) -> None:
     parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"Cannot write {folder}: {parent} is not a writable folder.")
+
+
+@contextlib.contextmanager
+def whole_or_empty(folder: Path) -> Iterator[None]:
+    """Goes around filling a folder. If that fails, as on a full disk, what was added is removed, for another try."""
+    before = set(folder.glob("*"))
+    try:
+        yield
+    except BaseException as error:
+        for path in set(folder.glob("*")) - before:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        if isinstance(error, SafetensorError):
+            raise InputError(f"Cannot write {folder}: {error}") from error
+        raise
 
 
 def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, length: int = 0) -> None:

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hf_longctx.checkpoints import files
 from hf_longctx.checkpoints.export import stock_config, to_stock
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
-from hf_longctx.checkpoints.output import check_unused, save
+from hf_longctx.checkpoints.older_readers import restate_for_older_readers
+from hf_longctx.checkpoints.output import check_unused, save, whole_or_empty
+from hf_longctx.hub.contents import LICENCES
 from hf_longctx.hub.folder import copy_measurements, write_card
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, logger
@@ -30,6 +33,8 @@ def rewrite(
     All that can be checked is, before the weights are read.
     """
     check_unused(output)
+    if output.suffix.lower() == ".gguf":
+        raise InputError(f"{output} would be a folder. Export to one, and give that to llama.cpp's converter.")
     config = read_config(source)[1]
     if extension:
         extend_context(config, **extension)
@@ -48,9 +53,14 @@ def rewrite(
         extend_context(model, **extension | (search(model, vocabulary) if search else {}))
     length = model.config.context_length if "attention" in model.config.mixers else None
     result = to_stock(model, copy=False) if stock else model
-    save(result, vocabulary, output, length or 0)
     facts = facts_of(model) | {"model_type": result.config.model_type, "stock": stock}
-    write_card(output, facts | ({} if extension or dtype != "auto" else copy_measurements(Path(source), output)))
+    with whole_or_empty(output):
+        save(result, vocabulary, output, length or 0)
+        files.copy_if_there(source, LICENCES, output)
+        files.copy_if_there(tokenizer or source, ["tokenizer.model"], output)  # llama.cpp's converter needs it
+        if stock:
+            restate_for_older_readers(output)
+        write_card(output, facts | ({} if extension or dtype != "auto" else copy_measurements(Path(source), output)))
     return {
         "output_dir": str(output),
         "model_type": result.config.model_type,

@@ -15,11 +15,11 @@ for _command in (
     convert.convert,
     convert.export,
     plan.plan,
-    generate.generate,
     push.push,
     doctor.doctor,
 ):
     app.command()(_command)
+app.command(cls=generate.OneQuestion)(generate.generate)
 app.add_typer(data.app, name="data")
 app.add_typer(evaluate.app, name="eval")
 

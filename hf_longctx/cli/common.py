@@ -57,7 +57,7 @@ def report(work: Callable[[], Report], show: Callable[[Report], object], as_json
     if not result:  # another rank reports
         return result
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))  # JSON has no Infinity
     else:
         show(result)
     return result
@@ -69,4 +69,8 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         column.justify = "right"
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False).print(table)
+    console = Console(markup=False, highlight=False, emoji=False)
+    # A number that is cut short says nothing, so a table that needs more than the terminal's width gets it.
+    needed = console.measure(table, options=console.options.update_width(1 << 16))
+    console.width = max(console.width, needed.maximum if numbers else needed.minimum)
+    console.print(table)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from tqdm.auto import tqdm
 from transformers import TextStreamer, set_seed
+from typer.core import TyperCommand
 
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.cli import common
@@ -15,12 +16,22 @@ from hf_longctx.data.encode import Encoder
 from hf_longctx.data.read import read_text
 from hf_longctx.evaluation.answer import check_fits, complete, question_prompt
 from hf_longctx.hub.tokenizer import load_tokenizer
+from hf_longctx.messages import InputError
 from hf_longctx.models.extension import extend_context
+
+
+class OneQuestion(TyperCommand):
+    """Refuses a second --question, which would replace the first without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if sum(arg.partition("=")[0] == "--question" for arg in args) > 1:
+            raise InputError("Give one --question. It may hold several sentences.")
+        return super().parse_args(ctx, args)
 
 
 def generate(
     model: common.ModelArgument,
-    file: Annotated[Path | None, typer.Option(help="A text file to read.")] = None,
+    file: Annotated[list[Path] | None, typer.Option(help="A text file to read. Several are read in turn.")] = None,
     question: Annotated[str, typer.Option(help="Asked after the text. Without one, the text is continued.")] = "",
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     chunk_size: Annotated[int, typer.Option(min=1, help="Tokens of the prompt read at a time.")] = 2048,
@@ -36,7 +47,10 @@ def generate(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Answer a question about a long file."""
-    text, place, config = read_text(file) if file else "", common.pick_device(device), read_config(model)[1]
+    if not max_length and (param or method != "yarn"):
+        raise InputError("--method and --param say how to extend the model, so they need --max-length.")
+    text = "\n\n".join(map(read_text, file or []))
+    place, config = common.pick_device(device), read_config(model)[1]
     encoder = Encoder(load_tokenizer(tokenizer or model))
     prompt = question_prompt(encoder, text, question, chat if question else bool(chat))
     extension = common.extension(max_length, method, param) if max_length else None

@@ -8,6 +8,9 @@ from hf_longctx.data.encode import Encoder
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
 
+# A checkpoint's generation_config.json may set any of these, and each changes which token is chosen.
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+
 
 def question_prompt(encoder: Encoder, text: str, question: str, chat: bool | None = None) -> list[int]:
     """The question comes after the text, where models heed it best. A chat template is used if there is one."""
@@ -32,7 +35,7 @@ def complete(model: Any, encoder: Encoder, prompt: list[int], max_new_tokens: in
     ids, stops = torch.tensor([prompt], device=model.device), model.generation_config.eos_token_id
     stops = [*([stops] if isinstance(stops, int) else stops or []), *encoder.end]
     temperature = options.pop("temperature", 0)
-    options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options |= {"do_sample": True, "temperature": temperature} if temperature else _GREEDY
     options |= {"eos_token_id": stops, "pad_token_id": stops[0]} if stops else {}
     out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **options)
     return out[0, len(prompt) :].tolist()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
+from safetensors import SafetensorError, safe_open
 
 from hf_longctx.hub.folder import CARD, FACTS, adapter_config, card_for, is_edited, read_facts, read_json
 from hf_longctx.hub.names import is_hub_id
@@ -16,10 +17,11 @@ Contents = dict[str, Path | bytes]  # by name in the repository
 INDEX = "model.safetensors.index.json"
 _MODEL = ("config.json", "generation_config.json", "modeling_hf_longctx.py")
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "longctx_adapter.json")
+LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
 _BESIDE = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", CARD, FACTS),
+    *(*LICENCES, CARD, FACTS),
 )
 
 
@@ -42,6 +44,8 @@ def contents_of(folder: Path, repo_id: str, base: str | None = None) -> Contents
     for name in ("adapter_config.json" if adapter else "config.json", *weights):
         if not (folder / name).is_file():
             raise InputError(f"{folder} has no {name}, so it is no whole model with safetensors weights.")
+        if name.endswith(".safetensors"):
+            _check_whole(folder / name)
     paths = [path for name in (*(_ADAPTER if adapter else _MODEL), *_BESIDE) for path in sorted(folder.glob(name))]
     contents: Contents = {path.relative_to(folder).as_posix(): path for path in paths + [folder / w for w in weights]}
 
@@ -63,6 +67,14 @@ def contents_of(folder: Path, repo_id: str, base: str | None = None) -> Contents
 
 def size_of(content: Path | bytes) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
+
+
+def _check_whole(path: Path) -> None:
+    """Opening it reads only the header, and holds that against the file's size."""
+    try:
+        safe_open(path, "pt")
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged or incomplete: {error}") from error
 
 
 def _weights(folder: Path) -> list[str]:

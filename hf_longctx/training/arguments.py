@@ -1,5 +1,6 @@
 """Training arguments with defaults that suit long rows."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -58,6 +59,8 @@ class LongCtxTrainingArguments(TrainingArguments):
         self._check()
 
     def _check(self) -> None:
+        if not 0 <= self.learning_rate < math.inf:
+            raise InputError(f"learning_rate must be a number of 0 or more, not {self.learning_rate}.")
         ranks = self.sequence_parallel_size
         if ranks < 1 or self.world_size % ranks:
             raise InputError(

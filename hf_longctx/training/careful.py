@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from hf_longctx.layers.norm import Norm
-from hf_longctx.messages import InputError
+from hf_longctx.messages import InputError, say_once
 from hf_longctx.training.published import PublishingTrainer
 from hf_longctx.training.resume import last_whole_checkpoint
 
@@ -23,12 +24,18 @@ class CarefulTrainer(PublishingTrainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """`True` resumes from the last whole checkpoint, and from the start if there is none."""
+        self._check_precision()
         if resume_from_checkpoint is True:
             with self.args.main_process_first(local=self.args.save_on_each_node):
                 resume_from_checkpoint = last_whole_checkpoint(Path(self.args.output_dir))
         output = super().train(resume_from_checkpoint, *args, **kwargs)
         self._check_weights()
         return output
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """`Trainer` looks for the end only after a step, so a run resumed from its last step would take another."""
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -39,6 +46,17 @@ class CarefulTrainer(PublishingTrainer):
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._check_weights()
         super()._save_checkpoint(*args, **kwargs)
+
+    def _check_precision(self) -> None:
+        """The optimiser works in the type of the weights, unless FSDP or DeepSpeed keeps copies in float32."""
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            return
+        trained = {p.dtype for p in self.model.parameters() if p.requires_grad}
+        advice = "Load the model in float32, and set bf16 or fp16 for mixed precision."
+        if torch.float16 in trained:
+            raise InputError(f"Weights cannot be trained in float16, where Adam's small numbers become zero. {advice}")
+        if torch.bfloat16 in trained:
+            say_once(f"The weights are in bfloat16, which rounds away updates below 0.4% of a weight. {advice}")
 
     def _check_weights(self) -> None:
         """A finite loss can still have a gradient that is not."""

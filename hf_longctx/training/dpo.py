@@ -4,6 +4,8 @@ import dataclasses
 from copy import deepcopy
 from typing import Any
 
+from datasets import Dataset
+from datasets.fingerprint import Hasher
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.compat import CHECKPOINTING
@@ -44,10 +46,20 @@ def dpo_arguments(stage: Stage) -> DPOConfig:
         raise InputError(f"dpo_params: {error}") from error
 
 
+def _keyed_by_config(pairs: Any, model: CausalLM) -> Any:
+    """TRL caches the reference's scores by the data and the weights. An extension changes neither."""
+    if not isinstance(pairs, Dataset):
+        return pairs
+    key = Hasher.hash((pairs._fingerprint, model.config.to_json_string()))
+    return pairs.select(range(len(pairs)), new_fingerprint=key)
+
+
 def dpo_trainer(
     model: CausalLM, args: DPOConfig, pairs: Any, held_out: Any, tokenizer: PreTrainedTokenizerBase, lora: Any
 ) -> Any:
     """The reference is the model as it is now. Left to itself, TRL would load the one it began as."""
     reference = None if lora else deepcopy(model)  # with LoRA, the model without its adapter
+    if args.precompute_ref_log_probs:
+        pairs, held_out = (_keyed_by_config(data, model) for data in (pairs, held_out))
     data = {"train_dataset": pairs, "eval_dataset": held_out, "processing_class": tokenizer}
     return _Trainer(model, reference, args, **data, peft_config=lora)

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from hf_longctx.checkpoints.adapter import saving_adapter
+from hf_longctx.checkpoints.adapter import saving_adapter, untie_adapted_head
+from hf_longctx.checkpoints.load import read_config
 from hf_longctx.layers.norm import Norm
-from hf_longctx.messages import unknown
+from hf_longctx.messages import InputError, unknown
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.publishing import Pushing
 
@@ -58,15 +59,30 @@ def lora_config(
     )
 
 
+def _has_other_tokens(adapted: Any) -> bool:
+    """Whether the vocabulary is not the base model's. To find that out, peft would read a foreign config as ours."""
+    if not (base := adapted.active_peft_config.base_model_name_or_path):
+        return False
+    try:
+        return read_config(base)[1].vocab_size != adapted.config.vocab_size
+    except InputError:  # the base is out of reach
+        return False
+
+
 @functools.cache
 def _adapted_class() -> type:
     from peft import PeftModelForCausalLM
 
     class Adapted(Pushing, PeftModelForCausalLM):
         def save_pretrained(self, save_directory: str, *args: Any, **kwargs: Any) -> None:
+            kwargs.setdefault("save_embedding_layers", _has_other_tokens(self))
             writes = kwargs.get("is_main_process", True)
             with saving_adapter(self, Path(save_directory)) if writes else contextlib.nullcontext():
                 super().save_pretrained(save_directory, *args, **kwargs)
+
+        def merge_and_unload(self, *args: Any, **kwargs: Any) -> Any:
+            untie_adapted_head(self)
+            return self.base_model.merge_and_unload(*args, **kwargs)
 
         def create_or_update_model_card(self, output_dir: str) -> None:
             """Saving writes ours."""

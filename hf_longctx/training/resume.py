@@ -1,12 +1,19 @@
 """What a run leaves in its folder, so that it can be killed at any moment and go on."""
 
+import functools
+import hashlib
 import json
 import re
 import shutil
+import zipfile
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from hf_longctx.checkpoints.output import check_unused, write_json
+from hf_longctx.data.read import READERS, kind_of
+from hf_longctx.data.sources import as_source
 from hf_longctx.messages import InputError, logger
 from hf_longctx.training.arguments import default_bf16
 from hf_longctx.training.recipe import Stage
@@ -38,17 +45,21 @@ def check_folder(output: Path, stages: list[Stage]) -> None:
         return
     if not stages[0].recipe.resume:
         raise InputError(f"{output} is already in use. Add --resume to go on with its run, or choose another folder.")
-    stored = json.loads((output / _SETTINGS).read_bytes())["stages"]
+    saved = json.loads((output / _SETTINGS).read_bytes())
+    stored = saved["stages"]
     for number, (old, new) in enumerate(zip(stored, _settings(stages)), 1):
         if changed := [f"{name} was {old[name]!r}" for name in new if old.get(name, new[name]) != new[name]]:
             raise InputError(f"Cannot resume {output} with other settings: in stage {number}, {changed[0]}.")
     if len(stored) != len(stages):
         raise InputError(f"Cannot resume {output} with other settings: it had {len(stored)} stages.")
+    for source, digest in _data_digests(stages).items():
+        if saved.get("data", {}).get(source, digest) != digest:
+            raise InputError(f"Cannot resume {output}: the data in {source} has changed since the run began.")
 
 
 def claim_folder(output: Path, stages: list[Stage]) -> None:
     output.mkdir(parents=True, exist_ok=True)
-    write_json(output / _SETTINGS, {"stages": _settings(stages)})
+    write_json(output / _SETTINGS, {"stages": _settings(stages), "data": _data_digests(stages)})
 
 
 def last_whole_checkpoint(folder: Path) -> str | None:
@@ -60,10 +71,50 @@ def last_whole_checkpoint(folder: Path) -> str | None:
         except (FileNotFoundError, ValueError):
             logger.warning(f"Removing {path}: the run was stopped while saving it.")
             shutil.rmtree(path)
-        else:
-            logger.info(f"Resuming from {path}.")
-            return str(path)
+            continue
+        if damaged := _damaged_file(path):
+            logger.warning(f"Passing over {path}: {damaged.name} is damaged or incomplete.")
+            continue
+        if not any(path.glob("optimizer*")) and not any(path.glob("global_step*")):  # the second is DeepSpeed's
+            raise InputError(
+                f"{path} has no optimiser state, as with save_only_model, so its run cannot go on exactly. "
+                "Start a new run with that folder as the model."
+            )
+        logger.info(f"Resuming from {path}.")
+        return str(path)
     return None
+
+
+def _damaged_file(checkpoint: Path) -> Path | None:
+    """Both formats describe their own extent, so a file that was cut short shows without being read."""
+    for path in sorted(checkpoint.iterdir()):
+        if path.suffix in (".pt", ".pth") and not zipfile.is_zipfile(path):
+            return path
+        if path.suffix == ".safetensors":
+            try:
+                safe_open(path, "pt")
+            except SafetensorError:
+                return path
+    return None
+
+
+def _data_digests(stages: list[Stage]) -> dict[str, str]:
+    """Of each source that is a local file or folder. Contents count, not dates, so a copy of the data is the same."""
+    digests = {}
+    for name in {str(as_source(given)) for recipe, _ in stages for given in recipe.data or []}:
+        root = Path(name).expanduser()
+        inside = (path for path in root.rglob("*") if kind_of(path) in READERS and not path.name.startswith("."))
+        if files := [path for path in (root, *sorted(inside)) if path.is_file()]:
+            contents = b"".join(_digest(path.resolve(), path.stat().st_mtime_ns) for path in files)
+            digests[name] = hashlib.sha256(contents).hexdigest()
+    return digests
+
+
+@functools.cache
+def _digest(path: Path, modified: int) -> bytes:
+    """`modified` is there for the cache: a file is read again only if it has changed."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _settings(stages: list[Stage]) -> list[dict[str, Any]]:

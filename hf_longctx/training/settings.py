@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import yaml
 from transformers import HfArgumentParser
+from transformers.integrations import get_available_reporting_integrations
 
 from hf_longctx.messages import InputError, unknown
 from hf_longctx.training.arguments import LongCtxTrainingArguments
@@ -18,6 +19,8 @@ from hf_longctx.training.recipe import Recipe, Stage
 _MAPPINGS = ("architecture", "method_params", "columns", "dpo_params")
 _WHOLE_RUN = ("model", "architecture", "tokenizer", "output_dir", "resume")
 _MOST_BYTES = 1 << 20
+_MOST_VALUES = 1 << 19  # with aliases written out; a recipe of that size without any has no more
+_NAMES = ("model", "tokenizer", "output_dir", "run_name", "data", "eval_data", "path", "name", "split")
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,7 +31,24 @@ class _Loader(yaml.SafeLoader):
         for index, (key, _) in enumerate(node.value):
             if names[index] in names[:index]:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        for name, (_, value) in zip(names, node.value):
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if name in _NAMES and isinstance(item, yaml.ScalarNode) and not item.tag.endswith(":null"):
+                    item.tag = "tag:yaml.org,2002:str"  # a folder named 1.10 is not the number 1.1
         return super().construct_mapping(node, deep)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """A few aliases of aliases stand for billions of values, so they are counted first."""
+        waiting = [node]
+        for _ in range(_MOST_VALUES):
+            if not waiting:
+                return super().construct_document(node)
+            found = waiting.pop()
+            if isinstance(found, yaml.CollectionNode):
+                waiting += [pair[1] for pair in found.value] if isinstance(found, yaml.MappingNode) else found.value
+            if len(waiting) > _MOST_VALUES:
+                break
+        raise yaml.MarkedYAMLError(problem=f"its aliases stand for more than {_MOST_VALUES:,} values")
 
 
 # YAML 1.1 reads 1e-4 as a string.
@@ -48,7 +68,11 @@ def read_settings(path: Path | None, flags: Sequence[str] = ()) -> list[Stage]:
         raise InputError("stages must be a list, with `key: value` pairs in each item.")
     for key in {_setting_name(key) for stage in stages for key in stage} & set(_WHOLE_RUN):
         raise InputError(f"{key} belongs to the whole run. Move it from the stage to the top of the recipe.")
-    return [_read_stage(shared | {_setting_name(key): value for key, value in own.items()}, flags) for own in stages]
+    read = [_read_stage(shared | {_setting_name(key): value for key, value in own.items()}, flags) for own in stages]
+    for name, value in read[0].arguments.items():  # only the first stage's are heeded
+        if re.fullmatch(r"push_to_hub|hub_\w+", name) and any(stage.arguments[name] != value for stage in read):
+            raise InputError(f"{name} belongs to the whole run. Move it from the stage to the top of the recipe.")
+    return read
 
 
 def _read_stage(given: dict[str, Any], flags: Sequence[str]) -> Stage:
@@ -82,6 +106,8 @@ def _read_stage(given: dict[str, Any], flags: Sequence[str]) -> Stage:
         args = LongCtxTrainingArguments(**stage.arguments)
     except ValueError as error:
         raise InputError(str(error)) from error
+    for name in set(args.report_to) - set(get_available_reporting_integrations()):
+        raise InputError(f"report_to names {name}, which is unknown or not installed.")
     if args.resume_from_checkpoint:
         raise InputError("Use --resume in place of resume_from_checkpoint: it finds the last whole checkpoint.")
     if stage.recipe.streaming and args.max_steps <= 0:

@@ -15,6 +15,12 @@ from hf_longctx.models.pieces import CarriedState
 from hf_longctx.ops.logprobs import IGNORE
 from hf_longctx.training import ranks
 from hf_longctx.training.careful import CarefulTrainer
+from hf_longctx.training.packed_rows import add_neftune_noise, check_keeps_documents_apart, document_lengths
+
+
+def _targets(batch: dict[str, Any]) -> Tensor:
+    boundaries = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
+    return next_labels(batch["labels"], *(batch.get(name) for name in boundaries))
 
 
 class LongCtxTrainer(CarefulTrainer):
@@ -41,6 +47,13 @@ class LongCtxTrainer(CarefulTrainer):
             raise InputError(
                 "chunk_size, carry_state and sequence_parallel_size need one of our models, and its own loss."
             )
+        if isinstance(self.data_collator, PackingCollator) and not self._is_ours:
+            check_keeps_documents_apart(self.model)
+        self._noise_alpha = self.args.neftune_noise_alpha if self._is_ours else None
+        if self._noise_alpha:
+            if self._chunk_size or size > 1:
+                raise InputError("neftune_noise_alpha goes with neither chunk_size nor sequence_parallel_size.")
+            self.neftune_noise_alpha = None  # Trainer's own noise would shrink with the length of the whole row
         self._sequence_group = dist.new_subgroups(size)[0] if size > 1 else None
         if self.is_fsdp_enabled and self._is_ours:
             ranks.shard(self.model, self.accelerator)
@@ -82,6 +95,16 @@ class LongCtxTrainer(CarefulTrainer):
         losses = [step(model, batch | {"sequence_group": group}, count) for batch in ranks.batches_of(group, inputs)]
         return torch.stack(losses).sum()
 
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_ours and self.label_smoother and not self.compute_loss_func and "labels" in inputs:
+            inputs = {**inputs, "labels": _targets(inputs)}  # Trainer shifts them only for transformers' own models
+        if not (self._noise_alpha and model.training):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        alpha, lengths = self._noise_alpha, document_lengths(inputs)
+        table = self.model.get_input_embeddings()
+        with table.register_forward_hook(lambda _, __, output: add_neftune_noise(output, alpha, lengths)):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
     def _model_has_the_loss(self) -> bool:
         return self.compute_loss_func is None and self.label_smoother is None
 
@@ -112,8 +135,7 @@ class LongCtxTrainer(CarefulTrainer):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         if prediction_loss_only and self._model_has_the_loss():
             inputs = {**inputs, "skip_logits": True, "chunk_size": self._chunk_size}
-        names = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
-        tokens = (next_labels(inputs["labels"], *(inputs.get(name) for name in names)) != IGNORE).sum()
+        tokens = (_targets(inputs) != IGNORE).sum()
         # Trainer divides by its own count of labels, which knows nothing of boundaries.
         counted = self._get_num_items_in_batch([inputs], self.args.device)
         loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)

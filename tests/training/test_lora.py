@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import hf_longctx as lc
 from tests.helpers import close, gradients, logits, python, same_gradients, stock, tiny, tokens
@@ -57,7 +58,9 @@ def test_an_adapter_from_elsewhere_is_never_half_loaded(tmp_path, caplog):
     theirs = stock("llama").from_pretrained(tmp_path / "base")
     for name, model in {"stock": theirs, "plain": lc.from_checkpoint(tmp_path / "base")}.items():
         peft.get_peft_model(model, peft.LoraConfig(r=2)).save_pretrained(tmp_path / name)
-    with pytest.raises(lc.InputError, match=r"made for another model.*self_attn"):
+    weights = tmp_path / "stock" / "adapter_model.safetensors"
+    save_file({name.replace("self_attn", "attn"): t.clone() for name, t in load_file(weights).items()}, weights)
+    with pytest.raises(lc.InputError, match=r"made for another model.*\.attn"):
         lc.from_checkpoint(tmp_path / "stock")
     lc.from_checkpoint(tmp_path / "plain")
     assert "the context is its base model's" in caplog.text

@@ -142,6 +142,8 @@ def _record(task: str, fields: Record, texts: Sequence[str]) -> Record:
     }
     for name in ("answers", "all_classes"):
         value = fields.get(name, [])
+        if isinstance(value, str) and re.match(r"""\s*\[\s*["']""", value):  # a list that was saved as text
+            value = as_list(value, name)
         record[name] = [
             as_text(item, name) for item in (as_list(value, name) if isinstance(value, list | dict) else [value])
         ]

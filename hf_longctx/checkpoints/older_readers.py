@@ -1,0 +1,52 @@
+"""Restates an exported folder's settings as transformers 4 reads them, as do llama.cpp's converter and many servers.
+
+They pass over what they do not know, so without this an extended model loads there unextended, and without a word.
+transformers 5 reads both forms.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Settings = dict[str, Any]
+
+_GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
+
+
+def restate_for_older_readers(folder: Path) -> None:
+    _edit(folder / "config.json", _restate_config)
+    if (folder / "tokenizer_config.json").is_file():
+        _edit(folder / "tokenizer_config.json", _restate_tokenizer)
+
+
+def _edit(path: Path, change: Callable[[Settings], None]) -> None:
+    settings = json.loads(path.read_bytes())
+    change(settings)
+    path.write_text(json.dumps(settings, indent=2, ensure_ascii=False, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _restate_config(config: Settings) -> None:
+    config["torch_dtype"] = config.get("dtype")
+    if scaling := dict(config.get("rope_parameters") or {}):
+        for name in ("rope_theta", "partial_rotary_factor"):
+            if name in scaling:
+                config[name] = scaling.pop(name)
+        if scaling["rope_type"] != "default":
+            config["rope_scaling"] = scaling
+        if scaling["rope_type"] == "longrope":  # the one method that looks for this outside its own settings
+            config["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
+    if config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = [_GRANITE_LAYERS.get(kind, kind) for kind in config["layer_types"]]
+    # transformers 5 writes infinity as a mapping. No limit at all is the default, and another is written as 4 did.
+    limits = config.pop("time_step_limit", None) or []
+    limits = [float(limit["__float__"]) if isinstance(limit, dict) else limit for limit in limits]
+    if limits and limits != [0.0, float("inf")]:
+        config["time_step_limit"] = limits
+
+
+def _restate_tokenizer(config: Settings) -> None:
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
