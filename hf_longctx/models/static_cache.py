@@ -102,10 +102,12 @@ class StaticStateCache(DynamicCache):
         past = torch.full_like(position, seen) if past is None else past.clone()
         states = []
         for index in range(len(self.layers)):  # one at a time, so that only one layer is ever held twice
-            state, pattern = self.layers.pop(0).state, self.config.attention_pattern(index)
+            state = self.layers.pop(0).state
             states.append(
                 {
-                    name: _to_slots(t.detach(), past, pattern, room) if name in _PER_TOKEN else _own(t)
+                    name: _to_slots(t.detach(), past, self.config.attention_pattern(index), room)
+                    if name in _PER_TOKEN
+                    else _own(t)
                     for name, t in state.items()
                 }
             )
