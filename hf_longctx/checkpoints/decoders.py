@@ -19,7 +19,11 @@ RENAMES = {
 
 def _read_rope(theirs: Any) -> Fields:
     """These families rotate the whole head, whatever their config says."""
-    return {"rope_parameters": {k: v for k, v in theirs.rope_parameters.items() if k != "partial_rotary_factor"}}
+    rope = {name: value for name, value in theirs.rope_parameters.items() if name != "partial_rotary_factor"}
+    length = theirs.max_position_embeddings
+    if rope["rope_type"] == "linear":  # Vicuna and LongChat state the length that they were tuned to apart
+        length = max(length, getattr(theirs, "max_sequence_length", None) or 0)
+    return {"rope_parameters": rope, "max_position_embeddings": length}
 
 
 def _read_windows(theirs: Any) -> Fields:

@@ -18,6 +18,11 @@ from hf_longctx.models.stub import write_stub
 from hf_longctx.ops.attention.reference import Pattern
 
 FORMAT_VERSION = 1
+_OTHER_SPELLINGS = {
+    **dict.fromkeys(("num_layers", "n_layers", "n_layer"), "num_hidden_layers"),
+    **dict.fromkeys(("n_heads", "n_head"), "num_attention_heads"),
+    **dict.fromkeys(("d_model", "n_embd"), "hidden_size"),
+}
 _SELF_EXTEND = ("neighbor_window", "group_size", "trained_length")
 LORA_TARGETS = tuple(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down", "in", "x", "dt", "out"))
 
@@ -95,6 +100,8 @@ class BackboneConfig(PreTrainedConfig):
         """Raise an `InputError` if the fields describe no model."""
         if self.norm_type not in ("rms", "layer"):
             raise unknown("norm_type", self.norm_type, ("rms", "layer"))
+        if self.norm_eps < 0:
+            raise InputError(f"norm_eps must not be negative, but is {self.norm_eps}.")
         if self.hidden_act not in ACT2FN:
             raise unknown("hidden_act", self.hidden_act, ACT2FN)
         if "attention" not in self.mixers:
@@ -102,6 +109,8 @@ class BackboneConfig(PreTrainedConfig):
         self._check_positive("head_dim", "num_key_value_heads", "max_position_embeddings", "sliding_window")
         if self.num_attention_heads % self.num_key_value_heads:
             raise InputError("num_key_value_heads must divide num_attention_heads.")
+        if not set(self.window_layers or ()) <= set(range(self.num_hidden_layers)):
+            raise InputError(f"window_layers must list layers from 0 to {self.num_hidden_layers - 1}.")
         if self.sink_tokens < 0 or (self.sink_tokens and self.sliding_window is None):
             raise InputError("sink_tokens must not be negative, and needs a sliding_window.")
         if self.rope["rope_type"] not in ROPE_TYPES:
@@ -175,6 +184,8 @@ class BackboneConfig(PreTrainedConfig):
     def _refuse_misspelt(self, extras: dict[str, Any]) -> None:
         fields = [field.name for field in dataclasses.fields(self)]
         for name in extras.keys() - self.attribute_map.keys():
+            if name in _OTHER_SPELLINGS:
+                raise InputError(f"Unknown config field {name!r}. Did you mean {_OTHER_SPELLINGS[name]!r}?")
             if nearest(name, fields, cutoff=0.88):
                 raise unknown("config field", name, fields)
 

@@ -128,6 +128,7 @@ METHODS: dict[str, Callable[..., Fields]] = {
     "lm_infinite": _lm_infinite,
     "self_extend": _self_extend,
 }
+_BASE_METHODS, _SCALING_METHODS = ("abf", "ntk"), ("linear", "yarn", "llama3")
 _WINDOW_METHODS = ("sliding_window", "lm_infinite")
 CHANGED_FIELDS = (
     "max_position_embeddings",
@@ -150,9 +151,10 @@ _WHOLE_NUMBERS = (
 def extend_context(model: Model, max_length: int, method: str = "yarn", **params: Any) -> Model:
     """Let `model` read `max_length` tokens. Changes the model and its config in place, and returns the model.
 
-    `model` may also be a config, or a PEFT model around one of ours. Extending again replaces the earlier
-    extension. docs/extending.md lists the methods and their parameters. Every method also takes
-    `original_max_position_embeddings`, for a checkpoint whose config misstates its trained length.
+    `model` may also be a config, or a PEFT model around one of ours. The extension starts from the RoPE and
+    the length that the weights were last trained with, and replaces one that was never trained. docs/extending.md lists
+    the methods and their parameters. Every method also takes `original_max_position_embeddings`, for a checkpoint
+    whose config misstates its trained length.
     """
     set_extension(model, max_length, method, **params)
     if not isinstance(model, BackboneConfig):
@@ -177,15 +179,11 @@ def set_extension(model: Model, max_length: int, method: str = "yarn", **params:
     params = {name: value for name, value in params.items() if value is not None}
     _check(method, {"max_length": max_length, **params})
 
-    original = original_fields(config)
-    length = params.pop("original_max_position_embeddings", None)
-    if method == "self_extend":  # it keeps any scaling that the checkpoint came with, and so all of its length
-        _check_groupable(original)
-        length = length or original["max_position_embeddings"]
-    plan = make_plan(config, max_length, length)
-    if method in _WINDOW_METHODS and "sliding_window" not in params:  # no layer is to see further than it was taught
-        params["sliding_window"] = min(original["sliding_window"] or plan.length, plan.length)
-    changes: Fields = {"max_position_embeddings": max_length} | METHODS[method](plan, **params)
+    start = copy.deepcopy(config)
+    if _is_trained_as_it_is(config):
+        start.extension = None  # only an extension that was never trained is replaced
+    original = original_fields(start)
+    changes = {"max_position_embeddings": max_length} | _changes(start, max_length, method, params)
     if "rope_parameters" in changes and "partial_rotary_factor" in config.rope:
         changes["rope_parameters"]["partial_rotary_factor"] = config.rope["partial_rotary_factor"]
 
@@ -195,8 +193,51 @@ def set_extension(model: Model, max_length: int, method: str = "yarn", **params:
     return model
 
 
+def _is_trained_as_it_is(config: BackboneConfig) -> bool:
+    """Whether the last training ran under the present extension, and that has rescaled the frequencies for good."""
+    runs = (config.history or {}).get("runs", [])
+    trained = runs[-1]["extension"] if runs else None
+    if not (trained and config.extension and config.extension["method"] in (*_BASE_METHODS, *_SCALING_METHODS)):
+        return False
+    return all(trained["parameters"].get(name) == value for name, value in config.rope.items())
+
+
+def _changes(config: BackboneConfig, max_length: int, method: str, params: Fields) -> Fields:
+    original = original_fields(config)
+    rope, reach = original["rope_parameters"], original["max_position_embeddings"]
+    if rope["rope_type"] == "yarn":  # Qwen's users add YaRN to a config and leave its length
+        reach = max(reach, round(rope["factor"] * rope.get("original_max_position_embeddings", 0)))
+    stated = params.pop("original_max_position_embeddings", None)
+    plan = make_plan(config, max_length, stated or reach)
+
+    if method == "self_extend":
+        _check_groupable(original)
+    elif method in _WINDOW_METHODS:  # no layer is to see further than it was taught
+        params.setdefault("sliding_window", min(original["sliding_window"] or plan.length, plan.length))
+    elif stated or params.keys() & {"factor", "long_factor"}:  # these count from the RoPE before any scaling
+        plan = make_plan(config, max_length, stated)
+    elif rope["rope_type"] not in ("default", "dynamic"):
+        return {"rope_parameters": _scaled_further(rope, plan, method, params)}
+    return METHODS[method](plan, **params)
+
+
+def _scaled_further(rope: Fields, plan: Plan, method: str, params: Fields) -> Fields:
+    """Extend a RoPE that was scaled in training. Another scaling in its place would undo what the weights learnt."""
+    kind = rope["rope_type"]
+    if method in _BASE_METHODS:
+        return rope | {"rope_theta": METHODS[method](plan, **params)["rope_parameters"]["rope_theta"]}
+    if not {kind, method} <= set(_SCALING_METHODS) or (params and method != kind):
+        raise InputError(
+            f"This model was trained with {kind} scaling, which {method} would replace. Use abf, "
+            "or give original_max_position_embeddings to start again from its unscaled RoPE."
+        )
+    if method != kind:
+        say_once(f"This model was trained with {kind} scaling, so that is taken further, in place of {method}.")
+    return rope | params | {"factor": rope["factor"] * plan.factor}
+
+
 def original_fields(config: BackboneConfig) -> Fields:
-    """The fields that an extension changes, as they were before the first one."""
+    """The fields that an extension changes, as they were before the present one."""
     fields = config.extension["original"] if config.extension else {n: getattr(config, n) for n in CHANGED_FIELDS}
     return {"self_extend": None} | copy.deepcopy(fields)  # older records lack that field
 

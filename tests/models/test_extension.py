@@ -52,9 +52,43 @@ def test_extending_again_starts_from_the_original(first, second):
 
 
 @pytest.mark.parametrize("method", ["yarn", "linear", "llama3"])
-def test_a_checkpoint_that_arrives_scaled_is_extended_from_its_trained_length(method):
-    config = tiny_config(rope_parameters=dict(STOCK_FORMS[method][1]), max_position_embeddings=128)
-    assert lc.extend_context(config, 256, "yarn").rope_parameters["factor"] == 8
+def test_a_checkpoint_that_arrives_scaled_goes_on_from_its_trained_frequencies(method):
+    def scaled():
+        return tiny_config(rope_parameters=dict(STOCK_FORMS[method][1]), max_position_embeddings=128, head_dim=16)
+
+    ratios = rope.frequencies(lc.extend_context(scaled(), 256))[0] / rope.frequencies(scaled())[0]
+    assert float(ratios.min()) == pytest.approx(0.5) and float(ratios.max()) <= 1
+    assert lc.extend_context(scaled(), 256, "abf").rope_parameters["rope_type"] == method
+    assert lc.extend_context(scaled(), 256, "sliding_window").sliding_window == 128
+    assert lc.extend_context(scaled(), 64, original_max_position_embeddings=32).rope_parameters["factor"] == 2
+    for arguments, message in {(64, "yarn"): "128 tokens already", (256, "dynamic"): "would replace"}.items():
+        with pytest.raises(lc.InputError, match=message):
+            lc.extend_context(scaled(), *arguments)
+
+
+def test_an_extension_that_was_trained_is_built_on(tmp_path):
+    model = lc.extend_context(tiny(), 128, "abf")
+    arguments = lc.LongCtxTrainingArguments(str(tmp_path), max_steps=1, save_strategy="no")
+    lc.LongCtxTrainer(model, arguments, train_dataset=[{"input_ids": [3, 4, 5]}]).train()
+    for length in (512, 256):  # the second replaces the first, which was never trained
+        wanted = {
+            "rope_type": "yarn",
+            "rope_theta": 5e5,
+            "factor": length / 128,
+            "original_max_position_embeddings": 128,
+        }
+        assert lc.extend_context(model, length).config.rope_parameters == wanted
+
+
+def test_vicunas_way_of_stating_its_length():
+    fields = {"rope_parameters": {"rope_type": "linear", "factor": 4.0}, "max_sequence_length": 128}
+    assert lc.extend_context(lc.from_checkpoint(stock("llama", **fields)), 256, "linear").config.rope["factor"] == 8
+
+
+@pytest.mark.parametrize("field", [{"num_layers": 2}, {"window_layers": [99]}, {"norm_eps": -1.0}], ids=min)
+def test_a_config_that_cannot_be_meant(field):
+    with pytest.raises(lc.InputError, match=min(field)):
+        lc.LongCtxConfig(sliding_window=8, **field)
 
 
 def test_defaults():
