@@ -25,6 +25,9 @@ ParamOption = Annotated[
     list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Of the method, such as rope_theta=500000.")
 ]
 ColumnOption = Annotated[list[str] | None, typer.Option(metavar="OURS=YOURS", help="A field's name, as in text=body.")]
+TemplateArgOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the chat template, as in enable_thinking=false.")
+]
 Report = dict[str, Any]
 
 
@@ -33,6 +36,20 @@ def assignments(items: Iterable[str] | None) -> dict[str, str]:
         if "=" not in item:
             raise InputError(f"Expected NAME=VALUE, not {item!r}.")
     return dict(item.split("=", 1) for item in items or ())
+
+
+def with_template_arguments(tokenizer: Any, items: Iterable[str] | None) -> Any:
+    """Set variables at the top of the chat template, so that every use of it has them. A value is JSON, or a word."""
+    for name, text in assignments(items).items():
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        if not name.isidentifier() or name not in template:
+            raise InputError(f"The chat template has no variable {name!r}.")
+        try:
+            value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        except ValueError:
+            value = text
+        tokenizer.chat_template = f"{{%- set {name} = {value!r} %}}{template}"
+    return tokenizer
 
 
 def extension(max_length: int, method: str, params: Iterable[str] | None) -> dict[str, Any]:

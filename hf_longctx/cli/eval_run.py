@@ -35,6 +35,7 @@ class EvalRun:
     method: common.MethodOption = "yarn"
     param: common.ParamOption = None
     chat: Annotated[bool | None, typer.Option(help="Ask through the chat template. Default: if there is one.")] = None
+    template_arg: common.TemplateArgOption = None
     revision: Annotated[str | None, typer.Option(help="A branch, a tag or a commit on the Hub.")] = None
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False
     device: common.DeviceOption = None
@@ -48,7 +49,8 @@ class EvalRun:
 
     @functools.cached_property
     def vocabulary(self) -> Any:
-        return load_tokenizer(self.tokenizer) if self.tokenizer else tokenizer_for(self.model, self.revision)
+        found = load_tokenizer(self.tokenizer) if self.tokenizer else tokenizer_for(self.model, self.revision)
+        return common.with_template_arguments(found, self.template_arg)
 
     def load(self) -> Reader:
         if not self.max_length and (self.param or self.method != "yarn"):
@@ -75,7 +77,9 @@ def measuring(measure: Callable[..., Report]) -> Callable[..., None]:
 
     def command(**given: Any) -> None:
         run = EvalRun(**{parameter.name: given[parameter.name] for parameter in (model, *shared)})
-        digest = hashlib.sha256(repr(sorted((given | {"as_json": None}).items())).encode()).hexdigest()
+        # Unset, this option is left out, so that folders that were named without it are found again.
+        settings = {key: value for key, value in given.items() if key != "template_arg" or value} | {"as_json": None}
+        digest = hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()
         name = f"{Path(run.model).resolve().name}-{measure.__name__}-{digest[:8]}"
         run.output = run.output or Path("runs", "eval", name)
         reports.check_run_folder(run.folder)

@@ -38,6 +38,7 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
     seed: int = 0,
     chat: Annotated[bool | None, typer.Option(help="Use the chat template. Default: for a question, if any.")] = None,
+    template_arg: common.TemplateArgOption = None,
     max_length: Annotated[int | None, typer.Option(help="Extend the context to this first.")] = None,
     method: common.MethodOption = "yarn",
     param: common.ParamOption = None,
@@ -51,7 +52,7 @@ def generate(
         raise InputError("--method and --param say how to extend the model, so they need --max-length.")
     text = "\n\n".join(map(read_text, file or []))
     place, config = common.pick_device(device), read_config(model)[1]
-    encoder = Encoder(load_tokenizer(tokenizer or model))
+    encoder = Encoder(common.with_template_arguments(load_tokenizer(tokenizer or model), template_arg))
     prompt = question_prompt(encoder, text, question, chat if question else bool(chat))
     extension = common.extension(max_length, method, param) if max_length else None
     check_fits(extend_context(config, **extension) if extension else config, len(prompt) + max_new_tokens)

@@ -88,8 +88,18 @@ def as_source(given: Any, columns: Mapping[str, str] | None = None) -> Source:
     return replace(source, columns={ours: str(theirs) for ours, theirs in columns.items()})
 
 
+def _walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
+    """What is not hidden, at any depth. Links to folders are followed, but no folder is entered twice."""
+    entered.add(folder.resolve())
+    for path in sorted(folder.glob("[!.]*"), key=lambda path: (path.is_symlink(), path)):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in entered:
+            yield from _walk(path, entered)
+
+
 def _in_folder(folder: Path) -> tuple[Path, ...]:
-    visible = [p for p in sorted(folder.rglob("*")) if not any(n.startswith(".") for n in p.relative_to(folder).parts)]
+    visible = sorted(_walk(folder, set()))
     files = tuple(path for path in visible if path.is_file() and kind_of(path) in READERS)
     if not files:
         raise InputError(f"{folder} holds no file that ends in {', '.join(READERS)}.")

@@ -59,6 +59,10 @@ class Template:
         found = self.control.search(text, position)
         return text[position : found.end()] if found and not text[position : found.start()].strip() else ""
 
+    def stop_tokens(self) -> list[str]:
+        """The control tokens that end an answer: its own end if it has one, and else those that open the next turn."""
+        return self.control.findall(self.closing) or self.control.findall(self.after_answer + self.after_call)
+
     def prompt(self, chat: Chat) -> str:
         return self._render(chat, add_generation_prompt=True)[0]
 

@@ -1,5 +1,6 @@
 """Runs a recipe: check and read everything, then for each stage extend, train, measure and save."""
 
+import contextlib
 import gc
 import json
 import time
@@ -23,24 +24,38 @@ from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.extension import set_extension
 from hf_longctx.training.arguments import LongCtxTrainingArguments
 from hf_longctx.training.lora import add_lora, lora_config
-from hf_longctx.training.prepare import Outline, new_config, outline, prepare_data, warn_if_too_large, weight_dtype
+from hf_longctx.training.prepare import (
+    Outline,
+    chat_stops,
+    new_config,
+    outline,
+    prepare_data,
+    warn_if_too_large,
+    weight_dtype,
+)
 from hf_longctx.training.published import repository_for
 from hf_longctx.training.recall.train import train_recall
 from hf_longctx.training.recipe import Recipe, Stage
-from hf_longctx.training.resume import check_folder, claim_folder, settle_precision
+from hf_longctx.training.resume import check_folder, claim_folder, only_run_in, settle_precision
 from hf_longctx.training.trainer import LongCtxTrainer
 
 Report = dict[str, Any]
 _REPORT = "report.json"  # written last, so it marks a stage as finished
 _HELD_OUT = "held-out parts of the training data"
+_SHUFFLED_ROWS, _SHUFFLED_TOKENS = 1000, 1 << 22  # the most of a stream that is held to be shuffled
 _ON_THE_CARD = ("pose", "across_documents", "dpo_params", "lora_targets", "lora_also_train")
 
 
 def run_recipe(stages: list[Stage]) -> Report:
     """The last stage is saved in `output_dir`, and the others in folders inside it. Returns the last one's report,
     on the first rank."""
-    first, shared = stages[0].recipe, LongCtxTrainingArguments(**stages[0].arguments)
-    output = Path(shared.output_dir)
+    shared = LongCtxTrainingArguments(**stages[0].arguments)
+    with only_run_in(Path(shared.output_dir)) if shared.should_save else contextlib.nullcontext():
+        return _run_stages(stages, shared)
+
+
+def _run_stages(stages: list[Stage], shared: LongCtxTrainingArguments) -> Report:
+    first, output = stages[0].recipe, Path(shared.output_dir)
     stages = settle_precision(output, stages)
     check_folder(output, stages)
     config = read_config(first.model)[1] if first.model else None
@@ -123,6 +138,9 @@ def _run_stage(
     if stage.extension:
         set_extension(model, **stage.extension)
         measure("extended")
+    stops = chat_stops(tokenizer, rows)
+    if recipe.streaming and args.train_sampling_strategy != "sequential" and not getattr(args, "carry_state", False):
+        rows = rows.shuffle(args.seed, buffer_size=max(2, min(_SHUFFLED_ROWS, _SHUFFLED_TOKENS // stage.row_length)))
     trainer = _trainer(recipe, args, stage, model, tokenizer, rows, held_out)
     trainer.data_names = tuple(_names(recipe.data))
     trainer.recipe_settings = {"objective": recipe.objective, "row_length": stage.row_length}
@@ -144,6 +162,10 @@ def _run_stage(
     if recipe.lora_rank:
         model = trained.merge_and_unload()
     model.config.update({"use_cache": True, "history": history})  # Trainer turned the cache off
+    known = model.generation_config.eos_token_id
+    known = [known] if isinstance(known, int) else known or []
+    if new := sorted(stops - set(known)):  # a base model would write on past the end of its turn
+        model.generation_config.eos_token_id = [*known, *new]
     if args.should_save:  # before the last measurement, so that stopping it loses nothing
         save(model, tokenizer, Path(args.output_dir), stage.length)
     measure("after")

@@ -1,6 +1,7 @@
 """Everything about a stage that needs no weights: its config, its lengths and its data. Bad input ends here."""
 
 import dataclasses
+import itertools
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.data.corpus import Objective, load_corpus
+from hf_longctx.data.encode import Encoder
 from hf_longctx.data.holdout import hold_out
 from hf_longctx.data.pack import pack_dataset
 from hf_longctx.data.sources import Source, as_source
@@ -24,6 +26,8 @@ from hf_longctx.training.lora import lora_config
 from hf_longctx.training.recall.extension import recall_extension
 from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.recipe import Recipe
+
+_MOST_REPEATED_ROWS, _SAMPLED_ROWS = 10_000_000, 16
 
 
 @dataclass(frozen=True)
@@ -162,15 +166,36 @@ def prepare_data(
     rows = [to_rows(part) for part in parts]
     if len(rows) > 1:  # the smaller sources repeat, so that none loses a row
         shares = [weight / sum(weights) for weight in weights]
-        rows = rows if recipe.streaming else [part.shuffle(seed) for part in rows]
+        if not recipe.streaming:
+            _check_repeats(list(map(len, rows)), shares)
+            rows = [part.shuffle(seed) for part in rows]
         rows = [datasets.interleave_datasets(rows, shares, seed, stopping_strategy="all_exhausted")]
     if recipe.streaming:
         next(iter(rows[0]), None)  # a fault at its beginning shows before the model loads
     else:
+        if objective != "dpo" and not any(max(row["labels"]) >= 0 for row in rows[0]):
+            raise InputError(f"No answer is left in rows of {stage.row_length:,} tokens. Raise the length.")
         logger.info(
             f"{sum(map(len, parts)):,} documents make {len(rows[0]):,} rows of up to {stage.row_length:,} tokens."
         )
     return rows[0], held_out
+
+
+def _check_repeats(sizes: list[int], shares: list[float]) -> None:
+    needed = max(size / share for size, share in zip(sizes, shares))
+    if needed > max(_MOST_REPEATED_ROWS, 10 * sum(sizes)):
+        raise InputError(f"With these weights, using every source once takes {needed:.1e} rows. Bring them closer.")
+
+
+def chat_stops(tokenizer: PreTrainedTokenizerBase, rows: Any) -> set[int]:
+    """The tokens with which the chat template ends an answer, of those that the first rows teach."""
+    encoder = Encoder(tokenizer)
+    try:
+        template = encoder.template
+    except InputError:  # there is none, so there are no chats
+        return set()
+    taught = {i for row in itertools.islice(rows, _SAMPLED_ROWS) for i in row.get("labels") or row["chosen_ids"]}
+    return taught & set(tokenizer.convert_tokens_to_ids(template.stop_tokens()))
 
 
 def _pairs_that_fit(pairs: Any, length: int) -> Any:

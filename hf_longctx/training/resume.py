@@ -1,14 +1,18 @@
 """What a run leaves in its folder, so that it can be killed at any moment and go on."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import re
 import shutil
+import tempfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 from safetensors import SafetensorError, safe_open
 
 from hf_longctx.checkpoints.output import check_unused, write_json
@@ -24,10 +28,27 @@ _MAY_CHANGE = re.compile(r"resume|output_dir|(save|logging|dataloader)_.*|disabl
 _SECRET = re.compile(r".*token")
 
 
+@contextlib.contextmanager
+def only_run_in(output: Path) -> Iterator[None]:
+    """Keeps this machine's other runs out of the folder. The lock lies elsewhere, as the folder may not exist yet."""
+    name = hashlib.sha256(bytes(output.resolve())).hexdigest()[:16]
+    lock = filelock.FileLock(Path(tempfile.gettempdir(), f"hf_longctx-{name}.lock"))
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another run is writing to {output}. Wait for it, or choose another folder.") from None
+    with held:
+        yield
+
+
+def stored_stages(output: Path) -> list[dict[str, Any]]:
+    """The settings with which the folder's run began, if it holds one."""
+    return json.loads((output / _SETTINGS).read_bytes())["stages"] if (output / _SETTINGS).is_file() else []
+
+
 def settle_precision(output: Path, stages: list[Stage]) -> list[Stage]:
     """Give `bf16` a value in each stage that leaves it open. A run that began without it goes on without it."""
-    resumes = stages[0].recipe.resume and (output / _SETTINGS).is_file()
-    stored = json.loads((output / _SETTINGS).read_bytes())["stages"] if resumes else []
+    stored = stored_stages(output) if stages[0].recipe.resume else []
     settled = []
     for index, (recipe, arguments) in enumerate(stages):
         if arguments["bf16"] is None:

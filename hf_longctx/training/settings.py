@@ -15,6 +15,7 @@ from transformers.integrations import get_available_reporting_integrations
 from hf_longctx.messages import InputError, unknown
 from hf_longctx.training.arguments import LongCtxTrainingArguments
 from hf_longctx.training.recipe import Recipe, Stage
+from hf_longctx.training.resume import stored_stages
 
 _MAPPINGS = ("architecture", "method_params", "columns", "dpo_params")
 _WHOLE_RUN = ("model", "architecture", "tokenizer", "output_dir", "resume")
@@ -68,18 +69,20 @@ def read_settings(path: Path | None, flags: Sequence[str] = ()) -> list[Stage]:
         raise InputError("stages must be a list, with `key: value` pairs in each item.")
     for key in {_setting_name(key) for stage in stages for key in stage} & set(_WHOLE_RUN):
         raise InputError(f"{key} belongs to the whole run. Move it from the stage to the top of the recipe.")
-    read = [_read_stage(shared | {_setting_name(key): value for key, value in own.items()}, flags) for own in stages]
+    merged = [shared | {_setting_name(key): value for key, value in own.items()} for own in stages]
+    read = [_read_stage(given, flags, index) for index, given in enumerate(merged)]
     for name, value in read[0].arguments.items():  # only the first stage's are heeded
         if re.fullmatch(r"push_to_hub|hub_\w+", name) and any(stage.arguments[name] != value for stage in read):
             raise InputError(f"{name} belongs to the whole run. Move it from the stage to the top of the recipe.")
     return read
 
 
-def _read_stage(given: dict[str, Any], flags: Sequence[str]) -> Stage:
+def _read_stage(given: dict[str, Any], flags: Sequence[str], index: int) -> Stage:
     parser = _Parser((Recipe, LongCtxTrainingArguments), allow_abbrev=False, add_help=False)
     actions = {action.dest: action for action in reversed(parser._actions)}  # a --no_x twin comes second
     for name in _MAPPINGS:
         actions[name].type = str
+    actions["learning_rate"].default = None
     for flag in flags:
         if flag.startswith("--") and (name := flag.split("=")[0]) not in parser._option_string_actions:
             raise unknown("flag", name, [f"--{known}" for known in actions])
@@ -97,6 +100,8 @@ def _read_stage(given: dict[str, Any], flags: Sequence[str]) -> Stage:
             setattr(values, name, _mapping(text, name))
     if not values.output_dir:
         raise InputError("Give an output_dir for the trained model.")
+    if values.learning_rate is None:
+        values.learning_rate = _default_learning_rate(values, index)
 
     def chosen(kind: Any) -> dict[str, Any]:
         return {f.name: getattr(values, f.name) for f in dataclasses.fields(kind) if f.init}
@@ -113,6 +118,16 @@ def _read_stage(given: dict[str, Any], flags: Sequence[str]) -> Stage:
     if stage.recipe.streaming and args.max_steps <= 0:
         raise InputError("A stream has no length, so streaming needs max_steps.")
     return stage
+
+
+def _default_learning_rate(values: argparse.Namespace, index: int) -> float:
+    """DPO needs far smaller steps than fine-tuning. A run that is resumed keeps the rate that it began with."""
+    if values.objective != "dpo":
+        return LongCtxTrainingArguments.learning_rate
+    stored = stored_stages(Path(values.output_dir)) if values.resume else []
+    if index < len(stored):
+        return stored[index]["learning_rate"]
+    return 1e-5 if values.lora_rank else 1e-6
 
 
 def _setting_name(key: object) -> str:

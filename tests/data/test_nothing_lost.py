@@ -166,3 +166,12 @@ def test_a_long_text_gets_the_tokens_of_one_pass(monkeypatch):
     for vocabulary in (AutoTokenizer.from_pretrained(SMOL), AutoTokenizer.from_pretrained(SMOL, add_bos_token=True)):
         using = encode.Encoder(vocabulary)
         assert using.long_text(text) == using.texts([text])[0]
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").write_text(name)
+    (tmp_path / "data" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data" / "loop").symlink_to(tmp_path / "data")
+    assert documents(tmp_path / "data") == ["data<end>", "elsewhere<end>"]

@@ -96,6 +96,13 @@ def test_a_name_that_looks_like_a_number(tmp_path):
     assert stage.recipe.data == ["007", '{"path": "2.50", "weight": 2}']
 
 
+def test_dpo_has_its_own_learning_rate_and_a_resumed_run_keeps_its_own(tmp_path):
+    text = f"output_dir: {tmp_path / 'out'}\ndata: [d]\nresume: true\nstages: [{{}}, {{objective: dpo}}]"
+    assert [stage.arguments["learning_rate"] for stage in recipe(tmp_path, text)] == [5e-5, 1e-6]
+    claim_folder(tmp_path / "out", recipe(tmp_path, text + "\nlearning_rate: 5e-5"))
+    check_folder(tmp_path / "out", recipe(tmp_path, text))
+
+
 ALIASES = "\n".join(["a0: &a0 [x]", *(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(12))])
 
 
