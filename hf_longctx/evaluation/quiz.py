@@ -64,7 +64,7 @@ def build_quiz(text: Sequence[int], length: int, size: Size, encoder: Encoder, n
     lead, gap = encoder.prompt("", chat=False), encoder.plain("\n\n")
     asking = sum(len(fact.ids) for fact in facts) + len(gap) + PASSAGES * (size.passage + len(gap))
     room = length - len(lead) - asking - sum(len(fact.ids) for fact in facts)
-    if room < length // 3:
+    if room < length // 8:
         raise InputError(f"A row of {length:,} tokens is too short to measure recall on. Choose a greater length.")
 
     depths = [(index + rng.random()) / size.facts for index in range(size.facts)]

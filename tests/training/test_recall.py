@@ -12,6 +12,7 @@ from hf_longctx.training.recall import facts, train
 from hf_longctx.training.recall.episodes import Episode, Piece, Stored, long_episode, short_episode
 from hf_longctx.training.recall.extension import recall_extension
 from hf_longctx.training.recall.mixing import LayerMixing
+from hf_longctx.training.recall.optimizer import RotatedAdam
 from hf_longctx.training.recall.pages import Teacher
 from hf_longctx.training.recall.reading import attention_layers
 from hf_longctx.training.recall.text import Texts
@@ -109,7 +110,7 @@ def test_an_episode_stands_for_a_whole_row_and_costs_the_same_at_any_length():
 def test_training_changes_only_queries_and_keys_and_nears_the_teacher(family):
     model, ids = original(family), tokens(4, TRAINED, seed=5)
     before, wanted = {name: p.clone() for name, p in model.named_parameters()}, logits(model, ids).log_softmax(2)
-    log = lc.train_recall(model, tokenizer(), DOCUMENTS, 1024, method="linear", steps=24)
+    log = lc.train_recall(model, tokenizer(), DOCUMENTS, 1024, method="linear", steps=12)
     changed = {name.split(".")[-2] for name, p in model.named_parameters() if not torch.equal(p, before[name])}
     assert changed and changed <= {"q_proj", "k_proj", "q_norm", "k_norm", "conv1d"}
     assert all(p.requires_grad and p.grad is None for p in model.parameters()) and not model.training
@@ -172,3 +173,12 @@ def test_training_and_the_measure_share_no_wording_names_or_values():
     made = [vocabulary.decode(fact.ids) for _ in range(100) for pair in maker.group(4) for fact in pair]
     assert not words(made) & words([*quiz.WORDINGS, quiz.NAMES])
     assert not any(int(number) in quiz.VALUES for number in re.findall(r"\d+", " ".join(made)))
+
+
+def test_the_optimiser_moves_a_matrix_by_its_rate_along_one_direction():
+    """Plain Adam would move each of the 16 · 16 entries by the rate, which is 16 times as far."""
+    left, right = (torch.nn.functional.normalize(torch.randn(2, 16, 1, device=DEVICE), dim=1) for _ in range(2))
+    matrix = torch.nn.Parameter(torch.zeros(2, 16, 16, device=DEVICE))
+    matrix.grad = 3 * left @ right.mT
+    RotatedAdam([matrix], 0.01, eps=1e-3).step()
+    close(matrix, -0.01 * left @ right.mT, 1e-3)

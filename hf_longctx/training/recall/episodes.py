@@ -21,10 +21,9 @@ from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.ops.logprobs import IGNORE, token_logprobs
 from hf_longctx.training.recall.facts import Pair
 from hf_longctx.training.recall.mixing import LayerMixing
-from hf_longctx.training.recall.pages import PARTS, Page
+from hf_longctx.training.recall.pages import PARTS, SINKS, Page
 from hf_longctx.training.recall.reading import View, read
 
-_SINKS = 4  # a page's first tokens draw attention wherever they are, so they only ever begin a row
 _DISTRACTORS = 640
 _LEAD_IN = 16  # stored tokens right before each fact
 _PASSAGES, _PASSAGE_CUE = 2, 4
@@ -117,9 +116,9 @@ def long_episode(pages: Sequence[Page], facts: Sequence[Pair], longest: int, rng
     least = len(page.ids) + len(asked) + sum(_LEAD_IN + len(fact.statement.ids) for fact in facts)
     length = max(least, round(longest - (longest - least) * rng.random() ** 3))
     text = Piece(held, length - len(asked) - len(held))
-    near = range(max(_SINKS, part * size - rng.randint(size // 2, 2 * size)), part * size)
-    early, gap = range(_SINKS, near.start), range(_SINKS, text.begin - len(near))
-    stored = [Stored(page, range(_SINKS), range(_SINKS)), Stored(page, near, range(gap.stop, text.begin))]
+    near = range(max(SINKS, part * size - rng.randint(size // 2, 2 * size)), part * size)
+    early, gap = range(SINKS, near.start), range(SINKS, text.begin - len(near))
+    stored = [Stored(page, range(SINKS), range(SINKS)), Stored(page, near, range(gap.stop, text.begin))]
 
     lead_ins = _apart(source, len(facts), min(_LEAD_IN, size // 4), rng, avoided=passages)
     whole = [(page, early, []), *((source, span, []) for span in passages)]
@@ -148,7 +147,7 @@ def _questions(
 
 def _apart(page: Page, count: int, size: int, rng: random.Random, avoided: Sequence[range] = ()) -> list[range]:
     """`count` stretches of a page, which overlap neither each other nor any of `avoided`."""
-    begins = range(_SINKS, page.body - size + 1, size)
+    begins = range(SINKS, page.body - size + 1, size)
     free = [b for b in begins if not any(b < span.stop and span.start < b + size for span in avoided)]
     return [range(begin, begin + size) for begin in rng.sample(free, count)]
 
@@ -164,7 +163,7 @@ def _scatter(sizes: list[int], gap: range, rng: random.Random) -> list[int]:
 
 def _sample(pages: list[Page], avoided: list[range], gap: range, missing: int, rng: random.Random) -> list[Stored]:
     """Keys at random positions of the gap, which together count as `missing` tokens."""
-    free = [token for token in range(_SINKS, pages[0].body) if not any(token in span for span in avoided)]
+    free = [token for token in range(SINKS, pages[0].body) if not any(token in span for span in avoided)]
     count = min(_DISTRACTORS, missing, len(free)) // len(pages)
     if not count:
         return []

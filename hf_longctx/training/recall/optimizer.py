@@ -13,7 +13,7 @@ class RotatedAdam(torch.optim.Optimizer):
     """For matrices of the shape (heads, d, d). Any other parameter gets plain Adam.
 
     A head's queries and keys have large constant parts. Plain Adam moves all d² entries of a matrix in step along
-    them, which shifts the scores some tens of times more than is meant. On the axes, that direction is one entry.
+    them, which shifts the scores far more than is meant. On the axes, that direction is one entry.
     """
 
     def __init__(self, parameters: Any, lr: float, eps: float = 1e-8) -> None:

@@ -24,6 +24,7 @@ from hf_longctx.training.recall.text import Texts
 SHORTEST_PAGE, LONGEST_PAGE = 32, 2048
 PARTS = 8  # a page is read in this many parts, and a student can take over where any of them begins
 QUERY_STEP = 2  # one query in this many is kept
+SINKS = 4  # a page's first tokens draw attention wherever they are, so they only ever begin a row
 _FACTS = 12
 
 

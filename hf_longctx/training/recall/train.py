@@ -30,15 +30,15 @@ from hf_longctx.training.recall.pages import Page, Teacher
 from hf_longctx.training.recall.reading import attention_layers
 from hf_longctx.training.recall.text import Texts
 
-STEPS = 100
+STEPS = 90
 LEARNING_RATE = 1.5e-3
 
-_MATCHING_STEPS, _REFINING_STEPS, _MATCHING_RATE = 70, 200, 6e-3
+_MATCHING_STEPS, _REFINING_STEPS, _MATCHING_RATE = 60, 100, 6e-3
 _GAIN_RATE = 0.2  # of the learning rate, while practising. Gains act on the large constant features too.
-_FIRST_PAGES, _MOST_PAGES, _STEPS_PER_PAGE = 5, 6, 20
+_FIRST_PAGES, _MOST_PAGES, _STEPS_PER_PAGE = 5, 6, 24
 _FACTS = 8
 _PROBES, _SHARE_OF_LAYERS, _FEWEST_LAYERS = 3, 0.27, 4
-_WEIGHTS = {"facts": 2.0, "passages": 0.4, "far_text": 3.0, "short_text": 8.0}
+_WEIGHTS = {"facts": 1.5, "passages": 1.0, "far_text": 2.0, "short_text": 8.0}
 _LOG_EVERY = 10
 
 Log = list[dict[str, float]]
@@ -75,7 +75,7 @@ def train_recall(
             student = _Student(model, original, Encoder(tokenizer), texts, random.Random(seed))
             student.match_attention(min(_MATCHING_STEPS, steps))
             student.choose_layers()
-            student.match_attention(min(_REFINING_STEPS, 3 * steps))
+            student.match_attention(min(_REFINING_STEPS, 2 * steps))
             log = student.practise(steps, learning_rate)
     except BaseException:  # no weight has changed yet, so this leaves the model as it came
         model.config.update(before)
@@ -125,9 +125,10 @@ class _Student:
         self.pages: deque[Page] = deque((self.teacher.next_page() for _ in first), _MOST_PAGES)
 
     def match_attention(self, steps: int) -> None:
+        """Each layer that is still learning takes these steps by itself."""
         optimizer = RotatedAdam(self._parameters(), _MATCHING_RATE)
         for _ in _optimising(optimizer, steps, 1.0, "Matching attention"):
-            matching = Matching(self.rng.choice(self.pages), self.teacher, self.frequencies, self.length, self.rng)
+            matching = Matching(self.pages, self.teacher, self.frequencies, self.length, self.rng)
             for index in self.learning:
                 matching.loss(self.layers[index], self.mixings[index]).backward()
 
@@ -148,6 +149,7 @@ class _Student:
         logger.info(f"Recall depends most on layers {', '.join(map(str, self.learning))}, so those are trained.")
 
     def practise(self, steps: int, learning_rate: float) -> Log:
+        """A step is one long episode and one short one, through the whole model."""
         parameters, log, recent = self._parameters(), Log(), defaultdict[str, list[float]](list)
         matrices, gains = ([p for p in parameters if p.ndim == axes] for axes in (3, 2))
         groups = [{"params": matrices}, {"params": gains, "lr": _GAIN_RATE * learning_rate}]
