@@ -183,7 +183,7 @@ def set_extension(model: Model, max_length: int, method: str = "yarn", **params:
     if _is_trained_as_it_is(config):
         start.extension = None  # only an extension that was never trained is replaced
     original = original_fields(start)
-    changes = {"max_position_embeddings": max_length} | _changes(start, max_length, method, params)
+    changes: Fields = {"max_position_embeddings": max_length} | _changes(start, max_length, method, params)
     if "rope_parameters" in changes and "partial_rotary_factor" in config.rope:
         changes["rope_parameters"]["partial_rotary_factor"] = config.rope["partial_rotary_factor"]
 
