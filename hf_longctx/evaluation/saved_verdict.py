@@ -35,7 +35,7 @@ def verdict_on(
     """
     config = as_trained(read_config(source)[1])
     lengths = config.context_length, read_config(str(folder))[1].context_length
-    options = {"dtype": "float32" if device.type == "cpu" else "auto", "device_map": device}
+    options: Any = {"dtype": "float32" if device.type == "cpu" else "auto", "device_map": device}
 
     def original() -> Reader:
         model = from_checkpoint(source, **options)

@@ -186,6 +186,7 @@ def _run_recall(
     if args.learning_rate != LongCtxTrainingArguments.learning_rate:  # else recall training's own default holds
         options["learning_rate"] = args.learning_rate
     log = train_recall(model, tokenizer, texts, stage.length, **options)
+    assert model.config.history is not None  # the run is recorded there
     model.config.history["runs"][-1]["data"] = _names(recipe.data)
     save(model, tokenizer, Path(args.output_dir), stage.length)
     return _report(recipe, args, stage, {"train_runtime": time.perf_counter() - began}, log, {})
@@ -213,7 +214,7 @@ def _verdict(stages: list[Stage], outlines: list[Outline], data: list[Any], toke
     source, samples = stages[0].recipe.model, stages[-1].recipe.eval_documents
     if source is None or not samples or not outlines[-1].config.extension:
         return None
-    held_out, names = [], list[str]()
+    held_out, names = list[dict[str, Any]](), list[str]()
     for (recipe, arguments), stage, prepared in reversed([*zip(stages, outlines, data)]):
         if recipe.objective != "dpo" and not held_out:
             held_out = (prepared or prepare_data(recipe, stage, tokenizer, arguments["seed"]))[1]

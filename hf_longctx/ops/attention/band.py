@@ -24,7 +24,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -
     parts = []
     for queries, keys, mask in _tiles(q, k, window):
         tile = _heads_first(q[queries], k[keys], v[keys])
-        parts.append(_fused_forward(*tile, mask, scale) if q.is_cpu else _formula_forward(*tile, mask, scale))
+        parts.append(_fused_forward(tile, mask, scale) if q.is_cpu else _formula_forward(tile, mask, scale))
     outs, lses = zip(*parts)
     return torch.cat(outs, 2)[0].transpose(0, 1).to(q.dtype), torch.cat(lses, 2)[0].T
 
@@ -66,15 +66,16 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [widen(t).transpose(0, 1)[None] for t in tensors]
 
 
-def _fused_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    return _cpu_forward(q, k, v, attn_mask=mask, scale=scale)
+def _fused_forward(tile: list[Tensor], mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    return _cpu_forward(*tile, attn_mask=mask, scale=scale)
 
 
 def _fused_backward(tile: list[Tensor], mask: Tensor, scale: float) -> tuple[Tensor, ...]:
     return _cpu_backward(*tile, 0.0, False, attn_mask=mask, scale=scale)
 
 
-def _formula_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _formula_forward(tile: list[Tensor], mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    q, k, v = tile
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     with torch.autocast(q.device.type, enabled=False):
         scores = q @ k.mT * scale + mask

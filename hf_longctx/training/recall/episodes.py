@@ -121,7 +121,8 @@ def long_episode(pages: Sequence[Page], facts: Sequence[Pair], longest: int, rng
     stored = [Stored(page, range(SINKS), range(SINKS)), Stored(page, near, range(gap.stop, text.begin))]
 
     lead_ins = _apart(source, len(facts), min(_LEAD_IN, size // 4), rng, avoided=passages)
-    whole = [(page, early, []), *((source, span, []) for span in passages)]
+    # What lies in the gap in full: stored tokens of a page, and any fact that follows them.
+    whole: list[tuple[Page, range, list[int]]] = [(page, early, []), *((source, span, []) for span in passages)]
     whole += [(source, lead_in, fact.statement.ids) for lead_in, fact in zip(lead_ins, facts)]
     sizes, pieces = [len(tokens) + len(ids) for _, tokens, ids in whole], []
     for (origin, tokens, ids), begin in zip(whole, _scatter(sizes, gap, rng)):

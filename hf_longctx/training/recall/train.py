@@ -30,7 +30,7 @@ from hf_longctx.training.recall.pages import Page, Teacher
 from hf_longctx.training.recall.reading import attention_layers
 from hf_longctx.training.recall.text import Texts
 
-STEPS = 90
+STEPS = 100
 LEARNING_RATE = 1.5e-3
 
 _MATCHING_STEPS, _REFINING_STEPS, _MATCHING_RATE = 60, 100, 6e-3
@@ -195,5 +195,6 @@ def _check_finite(tensors: Iterable[Tensor], step: int) -> None:
 def _record(config: BackboneConfig, settings: dict[str, Any], progress: dict[str, Any]) -> None:
     """Puts the run in the model's history, for its card."""
     history = NO_HISTORY | (config.history or {})
-    run = {"data": [], "extension": extension_of(config), "settings": settings, "progress": progress, "results": {}}
+    run: dict[str, Any] = {"data": [], "extension": extension_of(config), "results": {}}
+    run |= {"settings": settings, "progress": progress}
     config.history = history | {"runs": [*history["runs"], run]}
