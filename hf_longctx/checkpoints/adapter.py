@@ -59,23 +59,28 @@ def restore_extension(config: BackboneConfig, source: str, hub: dict[str, Any]) 
     return config
 
 
-def foreign_key(model: Any, source: str, hub: dict[str, Any]) -> str | None:
-    """One of the adapter's weights that is for no module of this model. peft would pass over it with a warning."""
+def weights_of(source: str, hub: dict[str, Any]) -> dict[str, Any]:
     from peft import load_peft_weights
 
+    return load_peft_weights(source, device="cpu", **hub)
+
+
+def foreign_key(model: Any, weights: dict[str, Any]) -> str | None:
+    """One of the adapter's weights that is for no module of this model. peft would pass over it with a warning."""
     modules = {name for name, _ in model.named_modules()}
-    for key in load_peft_weights(source, device="cpu", **hub):
+    for key in weights:
         if ".lora_" in key and key.removeprefix("base_model.model.").partition(".lora_")[0] not in modules:
             return key
     return None
 
 
 def attached(model: Any, source: str, hub: dict[str, Any]) -> Any:
-    from peft import PeftModel, load_peft_weights
+    from peft import PeftModel
 
-    if key := foreign_key(model, source, hub):
+    weights = weights_of(source, hub)
+    if key := foreign_key(model, weights):
         raise UnsupportedError(f"The adapter {source} was made for another model: it has {key}. Merge it there first.")
-    for key, weight in load_peft_weights(source, device="cpu", **hub).items():
+    for key, weight in weights.items():
         is_table = ".embed_tokens." in key and ".lora_" not in key and key.endswith(".weight")
         if is_table and len(weight) != model.config.vocab_size:  # tokens were added for its training
             model.resize_token_embeddings(len(weight), mean_resizing=False)

@@ -80,7 +80,7 @@ def whole_model(kind: Any, name: str, **options: Any) -> Any:
 
 def _with_adapter(base: str, source: str, hub: dict[str, Any], options: dict[str, Any]) -> CausalLM:
     model = from_checkpoint(base, **options)
-    if not adapter.foreign_key(model, source, hub) or options.get("quantization_config"):
+    if not adapter.foreign_key(model, adapter.weights_of(source, hub)) or options.get("quantization_config"):
         return adapter.merged(model, source, hub)
     # It has the stock model's names, so it is merged into that, and the result is converted.
     del model

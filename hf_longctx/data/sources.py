@@ -88,6 +88,17 @@ def as_source(given: Any, columns: Mapping[str, str] | None = None) -> Source:
     return replace(source, columns={ours: str(theirs) for ours, theirs in columns.items()})
 
 
+def data_files(path: Path) -> list[Path]:
+    """The files that a source at this path reads: the file itself, or those of a known kind in the folder."""
+    if path.is_file():
+        return [path]
+    return [found for found in sorted(_walk(path, set())) if _is_data(found)]
+
+
+def _is_data(path: Path) -> bool:
+    return path.is_file() and kind_of(path) in READERS
+
+
 def _walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
     """What is not hidden, at any depth. Links to folders are followed, but no folder is entered twice."""
     entered.add(folder.resolve())
@@ -100,7 +111,7 @@ def _walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
 
 def _in_folder(folder: Path) -> tuple[Path, ...]:
     visible = sorted(_walk(folder, set()))
-    files = tuple(path for path in visible if path.is_file() and kind_of(path) in READERS)
+    files = tuple(filter(_is_data, visible))
     if not files:
         raise InputError(f"{folder} holds no file that ends in {', '.join(READERS)}.")
     if others := Counter(p.suffix or "no suffix" for p in visible if p.is_file() and kind_of(p) not in READERS):

@@ -30,10 +30,15 @@ def check_fits(config: BackboneConfig, tokens: int) -> None:
         )
 
 
+def stop_tokens(model: Any) -> list[int]:
+    """Those of the model's generation config, which holds one, several or none."""
+    stops = model.generation_config.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or [])
+
+
 def complete(model: Any, encoder: Encoder, prompt: list[int], max_new_tokens: int, **options: Any) -> list[int]:
     """The new tokens. `options` are those of `generate`; without a `temperature` above 0, decoding is greedy."""
-    ids, stops = torch.tensor([prompt], device=model.device), model.generation_config.eos_token_id
-    stops = [*([stops] if isinstance(stops, int) else stops or []), *encoder.end]
+    ids, stops = torch.tensor([prompt], device=model.device), stop_tokens(model) + encoder.end
     temperature = options.pop("temperature", 0)
     options |= {"do_sample": True, "temperature": temperature} if temperature else _GREEDY
     options |= {"eos_token_id": stops, "pad_token_id": stops[0]} if stops else {}

@@ -15,6 +15,7 @@ from hf_longctx.checkpoints.output import save, write_json
 from hf_longctx.data.collate import PackingCollator
 from hf_longctx.data.sources import as_source
 from hf_longctx.evaluation import Reader, measure_perplexity
+from hf_longctx.evaluation.answer import stop_tokens
 from hf_longctx.evaluation.reports import add_to_card
 from hf_longctx.evaluation.saved_verdict import verdict_on
 from hf_longctx.hub.names import public_name
@@ -162,8 +163,7 @@ def _run_stage(
     if recipe.lora_rank:
         model = trained.merge_and_unload()
     model.config.update({"use_cache": True, "history": history})  # Trainer turned the cache off
-    known = model.generation_config.eos_token_id
-    known = [known] if isinstance(known, int) else known or []
+    known = stop_tokens(model)
     if new := sorted(stops - set(known)):  # a base model would write on past the end of its turn
         model.generation_config.eos_token_id = [*known, *new]
     if args.should_save:  # before the last measurement, so that stopping it loses nothing

@@ -16,8 +16,7 @@ import filelock
 from safetensors import SafetensorError, safe_open
 
 from hf_longctx.checkpoints.output import check_unused, write_json
-from hf_longctx.data.read import READERS, kind_of
-from hf_longctx.data.sources import as_source
+from hf_longctx.data.sources import as_source, data_files
 from hf_longctx.messages import InputError, logger
 from hf_longctx.training.arguments import default_bf16
 from hf_longctx.training.recipe import Stage
@@ -123,9 +122,7 @@ def _data_digests(stages: list[Stage]) -> dict[str, str]:
     """Of each source that is a local file or folder. Contents count, not dates, so a copy of the data is the same."""
     digests = {}
     for name in {str(as_source(given)) for recipe, _ in stages for given in recipe.data or []}:
-        root = Path(name).expanduser()
-        inside = (path for path in root.rglob("*") if kind_of(path) in READERS and not path.name.startswith("."))
-        if files := [path for path in (root, *sorted(inside)) if path.is_file()]:
+        if files := data_files(Path(name).expanduser()):
             contents = b"".join(_digest(path.resolve(), path.stat().st_mtime_ns) for path in files)
             digests[name] = hashlib.sha256(contents).hexdigest()
     return digests

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from hf_longctx.ops.attention import band, flash
 from hf_longctx.ops.attention.documents import documents
-
-_READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
+from hf_longctx.ops.attention.gradients import READS_THE_HOST, register
 
 
 class _Band(NamedTuple):
@@ -43,7 +42,7 @@ def _bands(q: Tensor, k: Tensor, starts: Tensor | None, past: Tensor | None, nea
             yield _Band(row, slice(middle, end), slice(first, cached + end - near), coarse, None)
 
 
-@torch.library.custom_op("hf_longctx::grouped_attention", mutates_args=(), tags=_READS_THE_HOST)
+@torch.library.custom_op("hf_longctx::grouped_attention", mutates_args=(), tags=READS_THE_HOST)
 def grouped(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, past: Tensor | None, scale: float, near: int, plain: int
 ) -> tuple[Tensor, Tensor]:
@@ -60,7 +59,7 @@ def grouped(
     return out, lse
 
 
-@torch.library.custom_op("hf_longctx::grouped_attention_backward", mutates_args=(), tags=_READS_THE_HOST)
+@torch.library.custom_op("hf_longctx::grouped_attention_backward", mutates_args=(), tags=READS_THE_HOST)
 def _backward(
     grad: Tensor, saved: list[Tensor], starts: Tensor | None, past: Tensor | None, scale: float, near: int, plain: int
 ) -> list[Tensor]:
@@ -80,17 +79,4 @@ def _outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
-    ctx.mark_non_differentiable(output[1])
-    ctx.settings = inputs[5:]
-
-
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *saved, starts, past = ctx.saved_tensors
-    return *_backward(grad, saved, starts, past, *ctx.settings), None, None, None, None, None
-
-
-grouped.register_fake(_outputs)
-_backward.register_fake(lambda grad, saved, *_: [t.new_empty(t.shape) for t in saved[:3]])
-grouped.register_autograd(_differentiate, setup_context=_remember)
+register(grouped, _backward, _outputs)

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from hf_longctx.ops.attention import flash
 from hf_longctx.ops.attention.documents import Document, documents
-
-_READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
+from hf_longctx.ops.attention.gradients import READS_THE_HOST, register
 
 
 class _Block(NamedTuple):
@@ -74,7 +73,7 @@ def _features(launch: int, width: int) -> slice:
     return slice(width, None) if launch else slice(width)
 
 
-@torch.library.custom_op("hf_longctx::varlen_attention", mutates_args=(), tags=_READS_THE_HOST)
+@torch.library.custom_op("hf_longctx::varlen_attention", mutates_args=(), tags=READS_THE_HOST)
 def varlen(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, past: Tensor | None, scale: float, window: int, sinks: int
 ) -> tuple[Tensor, Tensor]:
@@ -92,7 +91,7 @@ def varlen(
     return out.contiguous().unflatten(0, rows), lse.T.contiguous()
 
 
-@torch.library.custom_op("hf_longctx::varlen_attention_backward", mutates_args=(), tags=_READS_THE_HOST)
+@torch.library.custom_op("hf_longctx::varlen_attention_backward", mutates_args=(), tags=READS_THE_HOST)
 def _backward(
     grad: Tensor, saved: list[Tensor], starts: Tensor | None, past: Tensor | None, scale: float, window: int, sinks: int
 ) -> list[Tensor]:
@@ -119,17 +118,4 @@ def _outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(batch, length, heads, v.shape[3]), q.new_empty(heads, batch * length, dtype=torch.float32)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
-    ctx.mark_non_differentiable(output[1])
-    ctx.pattern = inputs[5:]
-
-
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *saved, starts, past = ctx.saved_tensors
-    return *_backward(grad, saved, starts, past, *ctx.pattern), None, None, None, None, None
-
-
-varlen.register_fake(_outputs)
-_backward.register_fake(lambda grad, saved, *_: [t.new_empty(t.shape) for t in saved[:3]])
-varlen.register_autograd(_differentiate, setup_context=_remember)
+register(varlen, _backward, _outputs)
