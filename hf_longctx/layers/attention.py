@@ -119,12 +119,12 @@ class Attention(Part):
         return heads if norm is None else norm(heads.flatten(1, 2))[0].view(heads.shape).to(x.dtype)
 
     def _rotate(self, q: Tensor, k: Tensor, context: Context, pattern: Pattern) -> tuple[Tensor, Tensor]:
-        rotation = context.rotation
+        rotation = context.window_rotation if pattern.window else context.rotation
         near = (q, k) if rotation is None else (rotation.apply(q), rotation.apply(k))
         if not (pattern.sinks or pattern.neighbors):
             return near
-        if context.far_rotations is not None:
-            q, k = context.far_rotations[0].apply(q), context.far_rotations[1].apply(k)
+        if (far := context.sink_rotations if pattern.window else context.far_rotations) is not None:
+            q, k = far[0].apply(q), far[1].apply(k)
         return torch.cat([near[0], q], -1), torch.cat([near[1], k], -1)
 
 

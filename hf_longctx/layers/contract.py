@@ -33,7 +33,9 @@ class Context:
     pattern_of: Callable[[int], Pattern]  # by a layer's index
     attention_kernel: AttentionKernel
     rotation: Rotation | None = None
-    far_rotations: tuple[Rotation, Rotation] | None = None  # of the queries and the keys, for sinks or Self-Extend
+    far_rotations: tuple[Rotation, Rotation] | None = None  # of the queries and the keys, for Self-Extend
+    window_rotation: Rotation | None = None  # the same two for the layers that have a window
+    sink_rotations: tuple[Rotation, Rotation] | None = None
     split: Split | None = None  # set if this rank holds only a stretch of the rows
     in_place: bool = False  # a step on the static cache: keys and values are written into the state that is given
     # Replaces attention. It takes a layer's index and q, k and v, (batch, length, heads · d), before norms and RoPE.

@@ -17,14 +17,13 @@ from hf_longctx.compat import CACHE_NAMES
 from hf_longctx.layers.block import Block
 from hf_longctx.layers.contract import Context, State
 from hf_longctx.layers.init import initialise
-from hf_longctx.layers.rope import Frequencies, frequencies, rotation_by
 from hf_longctx.messages import say_once
 from hf_longctx.models import cache as caching
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.internals import attention_kernel
 from hf_longctx.models.offload import Offloading
 from hf_longctx.models.publishing import Publishing
-from hf_longctx.models.rope import far_rotations, rope_lengths
+from hf_longctx.models.rope import Held, add_rotations, rope_lengths
 from hf_longctx.models.static_cache import StaticStateCache
 from hf_longctx.ops.tensors import widen
 from hf_longctx.segments import Layout, read_layout
@@ -126,14 +125,12 @@ class Backbone(BaseModel):
         router_loss = None if router_loss is None else layout.restore(router_loss)
         return BackboneOutput(hidden, cache, hidden_states, router_loss=router_loss)
 
-    def make_context(self, layout: Layout, lengths: Tensor | None = None, held: Frequencies | None = None) -> Context:
-        """What the layers need for one pass. `held` frequencies lie on the device, which spares a step their copy."""
+    def make_context(self, layout: Layout, lengths: Tensor | None = None, held: Held | None = None) -> Context:
+        """What the layers need for one pass."""
         config = self.config
         context = Context(layout.segments, config.attention_pattern, attention_kernel(self))
         if config.uses_rope:
-            context.rotation = rotation_by(held or frequencies(config, lengths), layout.positions)
-            if config.self_extend or config.sink_tokens:
-                context.far_rotations = far_rotations(config, held, layout.positions)
+            add_rotations(context, config, layout.positions, lengths, held)
         return context
 
     def run_layers(

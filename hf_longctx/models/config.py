@@ -69,6 +69,7 @@ class BackboneConfig(PreTrainedConfig):
     sliding_window: int | None = None
     window_layers: list[int] | None = None
     sink_tokens: int = 0
+    window_rope: dict | None = None  # the rope_parameters of the layers that have a window, if they have their own
     self_extend: dict | None = None  # neighbor_window, group_size and trained_length
 
     extension: dict | None = None  # written by extend_context
@@ -114,18 +115,28 @@ class BackboneConfig(PreTrainedConfig):
             raise InputError("sink_tokens must not be negative, and needs a sliding_window.")
         if self.rope["rope_type"] not in ROPE_TYPES:
             raise unknown("rope_type", self.rope["rope_type"], ROPE_TYPES)
+        if self.window_rope is not None:
+            self._check_window_rope(self.window_rope)
         if self.use_rope and (self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim):
             raise InputError(f"RoPE needs an even number of a head's {self.head_dim} features, not {self.rotary_dim}.")
         if self.self_extend is not None:
             self._check_self_extend(self.self_extend)
+
+    def _check_window_rope(self, given: dict[str, Any]) -> None:
+        if self.sliding_window is None or given.get("rope_type") not in ROPE_TYPES or not given.get("rope_theta"):
+            raise InputError("window_rope needs a sliding_window, and a known rope_type and a rope_theta of its own.")
+        if given.get("partial_rotary_factor", 1.0) != self.rope.get("partial_rotary_factor", 1.0):
+            raise InputError("window_rope needs the partial_rotary_factor of rope_parameters.")
 
     def _check_self_extend(self, given: dict[str, int]) -> None:
         if given.keys() != set(_SELF_EXTEND) or not all(isinstance(n, int) and n > 0 for n in given.values()):
             raise InputError(f"self_extend needs three whole numbers above 0: {', '.join(_SELF_EXTEND)}.")
         if given["neighbor_window"] >= given["trained_length"]:
             raise InputError(f"neighbor_window must be below the trained length, {given['trained_length']:,}.")
-        if not self.use_rope or self.sink_tokens or self.rope["rope_type"] in ("dynamic", "longrope"):
-            raise InputError("self_extend needs RoPE whose frequencies do not depend on length, and no sink_tokens.")
+        if not self.use_rope or self.rope["rope_type"] in ("dynamic", "longrope"):
+            raise InputError("self_extend needs RoPE whose frequencies do not depend on length.")
+        if self.sink_tokens and self.window_layers is None:
+            raise InputError("self_extend goes with sink_tokens only if window_layers leaves it some layers.")
 
     def validate_rope(self) -> None:
         if self.uses_rope:  # without it, a head may have any size

@@ -3,10 +3,14 @@
 A buffer would go stale when the context is extended, and be rounded by `.to(bfloat16)`.
 """
 
+import copy
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from hf_longctx.layers.rope import Frequencies, Rotation, frequencies, rotation_by
+from hf_longctx.layers.contract import Context
+from hf_longctx.layers.rope import Frequencies, frequencies, rotation_by
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.segments import Layout
 
@@ -17,14 +21,44 @@ def frequencies_on(device: torch.device, config: BackboneConfig) -> Frequencies:
     return inverse.to(device), scale
 
 
-def far_rotations(config: BackboneConfig, held: Frequencies | None, positions: Tensor) -> tuple[Rotation, Rotation]:
-    """The rotations of queries and of keys under which distant keys are scored, for Self-Extend or for sinks."""
-    plain = held or frequencies(config)
+def window_frequencies(config: BackboneConfig) -> Frequencies:
+    """The frequencies of the layers that have a window, at their trained length."""
+    if config.window_rope is not None:
+        config = copy.copy(config)
+        config.rope_parameters = dict(config.window_rope)
+    return frequencies(config)
+
+
+class Held(NamedTuple):
+    """Frequencies that lie on the device, which spares a step their copy."""
+
+    full: Frequencies
+    window: Frequencies
+
+    @classmethod
+    def on(cls, device: torch.device, config: BackboneConfig) -> "Held":
+        inverse, scale = window_frequencies(config)
+        return cls(frequencies_on(device, config), (inverse.to(device), scale))
+
+
+def add_rotations(
+    context: Context, config: BackboneConfig, positions: Tensor, lengths: Tensor | None, held: Held | None
+) -> None:
+    """Give the context the rotations that its layers need for tokens at `positions`."""
+    full = held.full if held else frequencies(config, lengths)
+    context.rotation = context.window_rotation = rotation_by(full, positions)
     if config.self_extend:  # a group of far tokens shares one position
         near, group = config.self_extend["neighbor_window"], config.self_extend["group_size"]
-        return rotation_by(plain, positions // group + near - near // group), rotation_by(plain, positions // group)
-    first = positions.new_zeros(1, 1)  # a sink is scored as if it were one window away
-    return rotation_by(plain, first + (config.sliding_window or 0)), rotation_by(plain, first)
+        groups = positions // group
+        context.far_rotations = rotation_by(full, groups + near - near // group), rotation_by(full, groups)
+    if config.sliding_window is None or not (config.window_rope or config.sink_tokens):
+        return
+    window = held.window if held else window_frequencies(config)
+    if config.window_rope:
+        context.window_rotation = rotation_by(window, positions)
+    if config.sink_tokens:  # a sink is scored as if it were one window away
+        first = positions.new_zeros(1, 1)
+        context.sink_rotations = rotation_by(window, first + config.sliding_window), rotation_by(window, first)
 
 
 def rope_lengths(

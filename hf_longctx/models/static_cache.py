@@ -11,12 +11,11 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from hf_longctx.layers.contract import State
-from hf_longctx.layers.rope import Frequencies
 from hf_longctx.messages import InputError
 from hf_longctx.models.cache import Progress, StateLayer
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.internals import mark_static
-from hf_longctx.models.rope import frequencies_on
+from hf_longctx.models.rope import Held
 from hf_longctx.segments import Layout
 
 ROOM_STEP = 256  # room comes in multiples of this, so that similar lengths share a shape
@@ -30,7 +29,7 @@ class Buffers:
     seen: Tensor  # () columns so far, padding included
     position: Tensor  # (batch,) of the next token
     past: Tensor  # (batch,) tokens of the open document
-    frequencies: Frequencies | None
+    frequencies: Held | None
     room: int  # the columns that fit
 
     def read(self, index: int) -> State:
@@ -101,7 +100,7 @@ class StaticStateCache(DynamicCache):
         past = torch.full_like(position, seen) if past is None else past.clone()
         # The layers move one at a time, so that only one is ever held twice.
         states = [spec.mixer.to_buffers(self.layers.pop(0).state, past, room) for spec in self.config.layer_specs()]
-        frequencies = frequencies_on(position.device, self.config) if self.config.uses_rope else None
+        frequencies = Held.on(position.device, self.config) if self.config.uses_rope else None
         self.buffers = Buffers(states, position.new_full((), seen), position.clone(), past, frequencies, room)
         for tensor in (self.buffers.seen, *self.buffers.per_row()):
             mark_static(tensor)
