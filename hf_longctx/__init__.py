@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from hf_longctx.training.lora import add_lora
     from hf_longctx.training.recall.train import train_recall
     from hf_longctx.training.trainer import LongCtxTrainer
+    from hf_longctx.training.windowing.choose import window_layers
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "pack_dataset",
     "to_stock",
     "train_recall",
+    "window_layers",
 ]
 
 # Trainer imports datasets and peft, which a process that only serves a model should not wait for.
@@ -58,6 +60,7 @@ _ON_FIRST_USE = {
     "OpenText": "evaluation.open_text",
     "add_lora": "training.lora",
     "train_recall": "training.recall.train",
+    "window_layers": "training.windowing.choose",
 }
 
 auto.register()

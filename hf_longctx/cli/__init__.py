@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from hf_longctx.cli import common, convert, data, doctor, evaluate, extend, generate, plan, push, train
+from hf_longctx.cli import common, convert, data, doctor, evaluate, extend, generate, plan, push, train, window
 from hf_longctx.compat import is_disk_fault
 from hf_longctx.messages import InputError, check_sizes, logger
 
@@ -34,7 +34,7 @@ def _with(group: typer.Typer, *commands: Callable[..., None]) -> typer.Typer:
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=train.CONTEXT, epilog=train.EPILOG)(train.train)
-_with(app, extend.extend, convert.convert, convert.export, generate.generate, generate.chat)
+_with(app, extend.extend, window.window, convert.convert, convert.export, generate.generate, generate.chat)
 _with(app, plan.plan, push.push, doctor.doctor)
 _data = typer.Typer(name="data", no_args_is_help=True, help="Look at training data, or make long samples.")
 app.add_typer(_with(_data, data.inspect, data.synthesize))

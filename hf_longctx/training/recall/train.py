@@ -19,6 +19,7 @@ from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import CHANGED_FIELDS, as_trained, set_extension
 from hf_longctx.models.publishing import NO_HISTORY, extension_of
+from hf_longctx.models.windows import windows_lifted
 from hf_longctx.training.recall.episodes import Episode
 from hf_longctx.training.recall.extension import recall_extension
 from hf_longctx.training.recall.facts import FactMaker
@@ -70,7 +71,7 @@ def train_recall(
     encoder, rng = Encoder(tokenizer), random.Random(seed)
     try:
         model.requires_grad_(False)
-        with evaluating(model), torch.enable_grad():
+        with windows_lifted(model.config), evaluating(model), torch.enable_grad():
             written = own_texts(model, encoder, original.context_length, seed)
             if extension:
                 set_extension(model, **extension)
