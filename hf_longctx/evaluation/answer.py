@@ -33,8 +33,12 @@ def question_prompt(
     return encoder.prompt("\n\n".join(f"{q} {a}".rstrip() for q, a in zip(said[::2], said[1::2])), chat)
 
 
+def fits(config: BackboneConfig, tokens: int) -> bool:
+    return config.length_limit is None or tokens <= config.length_limit
+
+
 def check_fits(config: BackboneConfig, tokens: int) -> None:
-    if config.length_limit is not None and tokens > config.length_limit:
+    if not fits(config, tokens):
         raise InputError(
             f"The prompt and the answer take up to {tokens:,} tokens, but the model reads {config.context_length:,}. "
             "Extend it with --max-length, or choose a --strategy: truncate, compress, summarize or map_reduce."

@@ -7,7 +7,7 @@ from typing import TypedDict
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.answer import Exchange, check_fits, complete, question_prompt
+from hf_longctx.evaluation.answer import Exchange, check_fits, complete, fits, question_prompt
 from hf_longctx.evaluation.baselines import STRATEGIES, Question
 from hf_longctx.evaluation.reader import Reader
 from hf_longctx.messages import InputError, check_known, logger
@@ -60,11 +60,11 @@ class OpenText:
         `options` go to `generate`. Without a `temperature` above 0, decoding is greedy.
         """
         prompt = question_prompt(self.encoder, self.text, question, self.chat, earlier)
-        while earlier and not self._fits(len(prompt) + max_new_tokens):
+        while earlier and not fits(self.model.config, len(prompt) + max_new_tokens):
             logger.warning(f"There is no room for the earlier question {earlier[0][0]!r}, so it is left out.")
             earlier = earlier[1:]
             prompt = question_prompt(self.encoder, self.text, question, self.chat, earlier)
-        if self.strategy != "whole" and not self._fits(len(prompt) + max_new_tokens):
+        if self.strategy != "whole" and not fits(self.model.config, len(prompt) + max_new_tokens):
             return self._in_parts(question, max_new_tokens, options)
         check_fits(self.model.config, len(prompt) + max_new_tokens)
 
@@ -78,10 +78,6 @@ class OpenText:
         return Reply(
             question=question, answer=answer, prompt_tokens=len(prompt), cached_tokens=cached, new_tokens=len(new)
         )
-
-    def _fits(self, tokens: int) -> bool:
-        limit = self.model.config.length_limit
-        return limit is None or tokens <= limit
 
     def _shared_tokens(self) -> list[int]:
         """Return the tokens with which the prompt begins, whatever the question."""

@@ -112,7 +112,7 @@ def measure_qa(
     """
     reader = original()
     window, source = window or reader.context_length or LONGEST, reader.source
-    given = {name: _answers(reader, items, way, window, max_new_tokens) for name, way in BASELINES.items()}
+    given = _baseline_answers(reader, items, window, max_new_tokens)
     short = [Item("", "", prompt, []) for prompt in SHORT_PROMPTS]
     before = _answers(reader, short, "whole", window, _SHORT_TOKENS)
     del reader
@@ -143,6 +143,19 @@ def measure_qa(
         "short_prompts": [{"prompt": p, "original": a, TUNED: b} for p, a, b in zip(SHORT_PROMPTS, before, after)],
         "results": results,
     }
+
+
+def _baseline_answers(reader: Reader, items: Sequence[Item], window: int, most: int) -> dict[str, list[str | None]]:
+    """Answer by each baseline. A text that fits the window is the same for them all, so it is asked only once."""
+    whole = _answers(reader, items, "whole", window, most)
+    questions = (Question.as_generate_asks(item.context, item.question, most, reader.chat) for item in items)
+    long = {index: items[index] for index, asked in enumerate(questions) if len(asked.tokens(reader)) + most > window}
+    given = {}
+    for name, strategy in BASELINES.items():
+        shortened = [] if strategy == "whole" else _answers(reader, list(long.values()), strategy, window, most)
+        own = dict(zip(long, shortened))
+        given[name] = [own.get(index, answer) for index, answer in enumerate(whole)]
+    return given
 
 
 def _answers(reader: Reader, items: Sequence[Item], strategy: str, window: int, most: int) -> list[str | None]:

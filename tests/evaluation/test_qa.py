@@ -58,6 +58,13 @@ def test_an_unread_text_is_left_out_for_the_original_and_scores_nothing_for_the_
     assert report["outcome"] == "worse" and "original with compress" in report["sentence"]
 
 
+def test_the_original_is_asked_once_about_a_text_that_fits(scripted):
+    original, items = scripted(finding()), [ITEMS[0], Item("short", "The code is 7x.", "Which?", ["7x"]), ITEMS[2]]
+    report = measure_qa(lambda: original, lambda: scripted(finding()), items, window=300, max_new_tokens=8)
+    assert sum("7x" in prompt for prompt, _ in original.prompts) == 1
+    assert [result["given"]["original, truncate"] for result in report["results"]] == ["unknown", "7x", "unknown"]
+
+
 def test_the_metrics_and_the_short_prompts(scripted):
     def wordy(prompt):
         return "It is 0X, surely" if "code" in prompt or "egg" in prompt else "unknown"
