@@ -3,6 +3,7 @@
 import sys
 from importlib.abc import MetaPathFinder
 
+import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hf_longctx.models.backbone import LongCtxHybridModel, LongCtxModel
@@ -24,8 +25,19 @@ def register() -> None:
         AutoConfig.register(config.model_type, config, exist_ok=True)
         for auto, model in zip(_AUTO_CLASSES, models):
             auto.register(config, model, exist_ok=True)
+            _add_name(model)
     _register_with_peft()
     sys.meta_path.insert(0, _PeftWatcher())
+
+
+def _add_name(model: type) -> None:
+    """Add a class to transformers' own names, where `transformers serve` looks for a config's architecture.
+
+    transformers replaces its module once while it loads, and the server may hold the earlier one.
+    """
+    server = sys.modules.get("transformers.cli.serving.model_manager")
+    for module in (transformers, getattr(server, "transformers", transformers)):
+        setattr(module, model.__name__, model)
 
 
 def _register_with_peft() -> None:
