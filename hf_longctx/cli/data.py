@@ -1,5 +1,6 @@
 """`hf-longctx data inspect` and `synthesize`."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -7,15 +8,27 @@ from typing import Annotated, Literal
 
 import typer
 
-from hf_longctx.cli.common import ColumnOption, JsonFlag, assignments, length_option, print_table, report
+from hf_longctx.cli.common import (
+    ColumnOption,
+    JsonFlag,
+    assignments,
+    length_option,
+    pick_device,
+    print_table,
+    report,
+    with_template_arguments,
+)
 from hf_longctx.data import synthesize as synthesis
 from hf_longctx.data.corpus import LEFT_OUT, load_corpus
 from hf_longctx.data.encode import Encoder
+from hf_longctx.data.questions import Writer, WrittenQuestions, plan_contexts, write_questions
 from hf_longctx.data.rows import Overflow, Strategy
 from hf_longctx.data.sources import as_source
 from hf_longctx.data.summary import Summary, summarise
+from hf_longctx.evaluation.reader import Reader, tokenizer_for
+from hf_longctx.evaluation.writers import LocalWriter, ServerWriter
 from hf_longctx.hub.tokenizer import load_tokenizer
-from hf_longctx.messages import InputError
+from hf_longctx.messages import InputError, logger
 
 SourceArgument = Annotated[str, typer.Argument(help="A file, a folder or a Hub data set.", show_default=False)]
 Tokenizer = Annotated[str, typer.Option(help="A Hub id or a folder.", show_default=False)]
@@ -51,19 +64,39 @@ def synthesize(
     tokenizer: Tokenizer,
     output: Annotated[Path, typer.Option(help="A new JSONL file.", show_default=False)],
     length: Annotated[int, length_option("The most tokens in a sample.")] = 16384,
-    form: Annotated[synthesis.Form, typer.Option(help="One prompt, many turns, or a fact planted in text.")] = "batch",
-    instruction: Annotated[str | None, typer.Option(help="Opens each sample.")] = None,
+    form: Annotated[synthesis.Form, typer.Option(help="The first two take pairs, the others text.")] = "batch",
+    instruction: Annotated[str | None, typer.Option(help="Opens each sample, or is told to the writer.")] = None,
     document_ids: Annotated[Path | None, typer.Option(help="An id per line: a document's lines stay together.")] = None,
-    count: Annotated[int | None, typer.Option(min=1, help="Samples. Default: as many as use the data once.")] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="Samples. Default: one pass, or 8 questions a text.")] = None,
     seed: int = 0,
+    writer: Annotated[str | None, typer.Option(help="The chat model that writes the questions.")] = None,
+    server: Annotated[str | None, typer.Option(metavar="URL", help="The writer's server. Default: run here.")] = None,
+    request_arg: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Sent to the server.")] = None,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="Requests to the server at a time.")] = 1,
+    held_out: Annotated[Path | None, typer.Option(help="A new file for the questions on a fifth of the texts.")] = None,
     column: ColumnOption = None,
     skip: Skip = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Make long chats from short pairs, or plant facts to retrieve in documents."""
-    if (document_ids and not target) or (target and form == "retrieval"):
-        raise InputError("--document-ids goes with two aligned files, and --form retrieval with one source of text.")
+    """Make long chats from short pairs, plant facts in documents, or have a model write questions about them."""
+    if (document_ids and not target) or (target and form in ("retrieval", "questions")):
+        raise InputError(
+            "--document-ids goes with two aligned files, and --form retrieval or questions with one source of text."
+        )
+    if (form == "questions") != bool(writer) or (not writer and (held_out or server is not None)):
+        raise InputError("--form questions needs a --writer, and --writer, --server and --held-out need that form.")
+    if server is None and (request_arg or workers > 1):
+        raise InputError("--request-arg and --workers need a --server.")
+    _check_outputs(output, held_out)
     opened, encoder = as_source(source, assignments(column)).open(), Encoder(load_tokenizer(tokenizer))
+    if writer:
+        contexts = plan_contexts(opened, encoder, length, count, held_out is not None, seed, skip)
+        journal = output.with_name(f"{output.name}.replies")
+        model = _open_writer(writer, server, journal, request_arg, workers)
+        logger.info(f"The replies are saved in {journal} as they come. The same command goes on from there.")
+        arguments = contexts, model, encoder, length, output, held_out, instruction
+        report(lambda: write_questions(*arguments), _show_questions, as_json)
+        return
     if form == "retrieval":
         passes = synthesis.from_documents(opened, encoder, length, instruction, seed, skip)
     else:
@@ -73,8 +106,46 @@ def synthesize(
             else synthesis.recorded_pairs(opened, skip)
         )
         passes = synthesis.from_pairs(groups, encoder, length, form, instruction, seed)
-    message = "Wrote {samples:,} samples of {shortest:,} to {longest:,} tokens to {output}"
-    report(lambda: synthesis.write_samples(passes, count, output), lambda r: print(message.format(**r)), as_json)
+    report(lambda: synthesis.write_samples(passes, count, output), _show_written, as_json)
+
+
+def _check_outputs(output: Path, held_out: Path | None) -> None:
+    if held_out and held_out.resolve() == output.resolve():
+        raise InputError("--output and --held-out must be two files.")
+    for path in filter(None, (output, held_out)):
+        synthesis.check_new(path)
+
+
+def _open_writer(name: str, server: str | None, journal: Path, fields: list[str] | None, workers: int) -> Writer:
+    if server is not None:
+        values = {key: _json_or_word(text) for key, text in assignments(fields).items()}
+        return ServerWriter(server, name, journal, values, workers)
+    tokenizer, place = tokenizer_for(name), pick_device(None)
+    if not tokenizer.chat_template:
+        raise InputError(f"The writer must be a chat model, but {name} has no chat template.")
+    if "enable_thinking" in tokenizer.get_chat_template():  # its reasoning would use up the reply's tokens
+        with_template_arguments(tokenizer, ["enable_thinking=false"])
+    dtype = "float32" if place.type == "cpu" else "auto"
+    return LocalWriter(Reader.load(name, tokenizer=tokenizer, journal=journal, device_map=place, dtype=dtype))
+
+
+def _json_or_word(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _show_written(result: synthesis.Written) -> None:
+    print("Wrote {samples:,} samples of {shortest:,} to {longest:,} tokens to {output}".format(**result))
+
+
+def _show_questions(result: WrittenQuestions) -> None:
+    _show_written(result)
+    if result["held_out"]:
+        _show_written(result["held_out"])
+    print("Kinds:", ", ".join(f"{count:,} {kind}" for kind, count in result["kinds"].items()))
+    print("A model wrote these questions, and some will be wrong. Read a few before you rely on them.")
 
 
 def _show_summary(result: Summary) -> None:

@@ -21,6 +21,7 @@ from hf_longctx.data.turns import (
 from hf_longctx.messages import InputError
 from hf_longctx.ops.logprobs import IGNORE
 
+MODEL_WRITTEN = "model_written"  # the field that says where a question of `data synthesize` came from
 # What precedes the last answer of a conversation that is written out as one text.
 _UP_TO_AN_ANSWER = re.compile(r".*\n(?:#+ )?(?:assistant|response|gpt|bot|ai):", re.IGNORECASE | re.DOTALL)
 
@@ -224,6 +225,7 @@ def _completion(fields: Fields) -> Chat | Completion:
 
 def _asked(fields: Fields) -> Asked:
     asked = Asked(*(as_text(fields[name], name) for name in Asked._fields))
+    fields.unread.discard(MODEL_WRITTEN)
     if not asked.question.strip():
         raise InputError("the question is empty.")
     return asked

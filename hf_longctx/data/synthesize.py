@@ -1,6 +1,7 @@
 """Makes long chats from short pairs, or from documents with a fact planted in them."""
 
 import bisect
+import contextlib
 import functools
 import io
 import itertools
@@ -21,7 +22,7 @@ from hf_longctx.messages import InputError, logger
 
 T = TypeVar("T")
 Pair = tuple[str, str]
-Form = Literal["batch", "chat", "retrieval"]
+Form = Literal["batch", "chat", "retrieval", "questions"]
 Sample = tuple[list[Turn], int]  # and its length in tokens
 
 _INSTRUCTIONS = {
@@ -149,20 +150,36 @@ def from_documents(
 
 def write_samples(passes: Iterator[Iterable[Sample]], count: int | None, output: Path) -> Written:
     """Write `count` samples, or those of one pass, as JSONL."""
-    if output.exists():
-        raise InputError(f"{output} exists already. Choose another file; nothing was changed.")
-    output.parent.mkdir(parents=True, exist_ok=True)
     samples = itertools.islice(itertools.chain.from_iterable(passes), count) if count else next(passes)
-    part, sizes = output.with_name(f"{output.name}.part"), []
+    sizes = []
+    with record_file(output) as write:
+        for turns, size in samples:
+            write({"messages": turns})
+            sizes.append(size)
+    return written(output, sizes)
+
+
+def written(path: Path, sizes: list[int]) -> Written:
+    return Written(output=str(path), samples=len(sizes), tokens=sum(sizes), shortest=min(sizes), longest=max(sizes))
+
+
+def check_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} exists already. Choose another file; nothing was changed.")
+
+
+@contextlib.contextmanager
+def record_file(path: Path) -> Iterator[Callable[[object], object]]:
+    """Yield a function that adds a record to a new JSONL file. The file appears only if the block ends well."""
+    check_new(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    part = path.with_name(f"{path.name}.part")
     try:
         with part.open("w", encoding="utf-8") as file:
-            for turns, size in samples:
-                file.write(json.dumps({"messages": turns}, ensure_ascii=False) + "\n")
-                sizes.append(size)
-        part.replace(output)
+            yield lambda record: file.write(json.dumps(record, ensure_ascii=False) + "\n")
+        part.replace(path)
     finally:
         part.unlink(missing_ok=True)
-    return Written(output=str(output), samples=len(sizes), tokens=sum(sizes), shortest=min(sizes), longest=max(sizes))
 
 
 def _size(turns: list[Turn], encoder: Encoder) -> int:

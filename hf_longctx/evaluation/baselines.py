@@ -1,12 +1,12 @@
 """Strategies for answering a question about a text. All but `read_whole` show the model `window` tokens at a time."""
 
-import bisect
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from hf_longctx.data.passages import split_text
 from hf_longctx.data.shapes import Asked
 from hf_longctx.evaluation.reader import Reader
 from hf_longctx.messages import InputError
@@ -70,7 +70,7 @@ def compress(reader: Reader, question: Question, window: int) -> Answer:
     """Keep the passages that are most relevant to the question by BM25, in their order."""
     if not (room := _room(reader, question, window)):
         return truncate(reader, question, window)
-    passages, kept, cut = _split(reader, question.context, min(_PASSAGE, room // 2)), [], 0
+    passages, kept, cut = split_text(reader.encoder, question.context, min(_PASSAGE, room // 2)), [], 0
     relevance = _bm25([text for text, _ in passages], question.question)
     for index in sorted(range(len(passages)), key=lambda index: -relevance[index]):
         if (size := passages[index][1]) < room:
@@ -87,7 +87,7 @@ def summarize(reader: Reader, question: Question, window: int) -> Answer:
     if not (room := _room(reader, question, window)):
         return truncate(reader, question, window)
     task = replace(question, prompt=_SUMMARISE, max_new_tokens=min(256, room // 4), chat=True)
-    parts = _split(reader, question.context, _room(reader, task, window) or room)
+    parts = split_text(reader.encoder, question.context, _room(reader, task, window) or room)
     task = replace(task, max_new_tokens=min(task.max_new_tokens, max(room // len(parts) - 2, _LEAST_ROOM)))
     summaries = [truncate(reader, replace(task, context=text), window) for text, _ in parts]
     return _go_on(summarize, reader, question, "\n\n".join(s.text.strip() for s in summaries), window).after(summaries)
@@ -97,7 +97,7 @@ def map_reduce(reader: Reader, question: Question, window: int) -> Answer:
     """Ask the model about each part, and then about its answers."""
     if not (room := _room(reader, question, window)):
         return truncate(reader, question, window)
-    parts = _split(reader, question.context, room)
+    parts = split_text(reader.encoder, question.context, room)
     answers = [truncate(reader, replace(question, context=text), window) for text, _ in parts]
     listing = _PARTS + "\n".join(f"- {' '.join(answer.text.split())}" for answer in answers)
     return _go_on(map_reduce, reader, question, listing, window).after(answers)
@@ -124,22 +124,6 @@ def _room(reader: Reader, question: Question, window: int) -> int | None:
     fits = window - question.max_new_tokens
     room = fits - len(replace(question, context="").tokens(reader)) - _SLACK
     return room if room >= _LEAST_ROOM and len(question.tokens(reader)) > fits else None
-
-
-def _split(reader: Reader, text: str, size: int) -> list[tuple[str, int]]:
-    """Split a text into parts of up to `size` tokens, at lines, sentences or words. Each comes with its size."""
-    begins, parts, at = [*reader.encoder.begins(text), len(text)], [], 0
-    begins[0] = 0
-    while at < len(begins) - 1:
-        end = min(at + size, len(begins) - 1)
-        low = begins[at + size // 2] if end < len(begins) - 1 else len(text)
-        for pattern in (r"\n+", r"[.!?](?=\s)|[。！？]", r"\S(?=\s)"):
-            if marks := list(re.finditer(pattern, text[low : begins[end]])):
-                end = bisect.bisect_left(begins, low + marks[-1].end(), at + 1, end)
-                break
-        parts.append((text[begins[at] : begins[end]], end - at))
-        at = end
-    return parts
 
 
 def _bm25(passages: list[str], query: str, k: float = 1.5, b: float = 0.75) -> list[float]:
