@@ -34,13 +34,18 @@ def facts_of(model: PreTrainedModel) -> Facts:
         "model_type": config.model_type,
         "stock": False,
         "head": next((head for head in _HEADS if type(plain).__name__.endswith(head)), ""),
-        "layers": dict(Counter(config.mixers)),
+        "layers": dict(Counter(_layer_kinds(config))),
         "parameters": sum(parameter.numel() for parameter in plain.parameters()),
         "context_length": config.context_length if config.attention_layers else None,
         "extension": extension_of(config),
         "metadata": {"tags": list(plain.model_tags or [])},
     }
     return NO_HISTORY | (config.history or {}) | facts
+
+
+def _layer_kinds(config: BackboneConfig) -> list[str]:
+    windowed = set(config.window_layers or ()) & set(config.attention_layers) if config.sliding_window else ()
+    return [f"{kind} with a window" if index in windowed else kind for index, kind in enumerate(config.mixers)]
 
 
 def extension_of(config: BackboneConfig) -> Fields | None:
