@@ -23,9 +23,9 @@ def frequencies_on(device: torch.device, config: BackboneConfig) -> Frequencies:
 
 def window_frequencies(config: BackboneConfig) -> Frequencies:
     """The frequencies of the layers that have a window, at their trained length."""
-    if config.window_rope is not None:
+    if (own := config.window_rope) is not None:
         config = copy.copy(config)
-        config.rope_parameters = dict(config.window_rope)
+        config.rope_parameters = dict(own)
     return frequencies(config)
 
 
