@@ -18,12 +18,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_longctx as lc
 from benchmarks.measure import peak_bytes, status_bytes
+from hf_longctx.checkpoints.load import weights_of
+from hf_longctx.checkpoints.stock import adopt_copy
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import plan
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 GIB = 2**30
+WHO = ["ours", "stock-class", "TRL", "stock"]
 
 
 def alone(function, *args):
@@ -41,7 +44,10 @@ def trainer_step(who: str, length: int, dtype: str) -> tuple[int, float]:
     options |= {"output_dir": tempfile.mkdtemp(), "per_device_train_batch_size": 1, CHECKPOINTING: True}
     config = AutoConfig.from_pretrained(SMOL, num_hidden_layers=4)
     model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-    model = lc.from_checkpoint(model, copy=False) if who == "ours" else model
+    if who == "ours":
+        model = lc.from_checkpoint(model, copy=False)
+    elif who == "stock-class":  # as a family that has no form of ours
+        model = adopt_copy(model, weights_of(model, copy=False))
     model(torch.zeros(1, 8, dtype=torch.long)).logits.sum().backward()  # loads the kernels
     model.zero_grad()
     if who == "TRL":
@@ -121,7 +127,7 @@ def main() -> None:
     parts = {"peers": peers, "planner": planner, "million": million}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--who", nargs="+", default=["ours", "TRL", "stock"], choices=["ours", "TRL", "stock"])
+    parser.add_argument("--who", nargs="+", default=WHO, choices=WHO)
     parser.add_argument("--lengths", type=int, nargs="+", default=[8192, 16384])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     args = parser.parse_args()

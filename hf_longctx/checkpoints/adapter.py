@@ -17,7 +17,7 @@ from hf_longctx.checkpoints.stock_adapter import PREFIX, key_mapping, stock_modu
 from hf_longctx.hub.folder import CARD, read_json, write_card
 from hf_longctx.messages import InputError, UnsupportedError, say_once
 from hf_longctx.models.config import FORMAT_VERSION, BackboneConfig
-from hf_longctx.models.extension import CHANGED_FIELDS
+from hf_longctx.models.extension import CHANGED_FIELDS, TRAINED_LENGTH, set_fields
 from hf_longctx.models.publishing import Pushing, facts_of
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ def saving_adapter(model: "PeftModel", folder: Path) -> Iterator[None]:
     if not isinstance(model, Pushing):  # a plain peft model, which resumes only from weights under our names
         write_stock_form(model, folder, keep_ours=True)
     fields = {name: getattr(model.config, name) for name in ("format_version", "extension", "history", *CHANGED_FIELDS)}
+    if hasattr(model.config, TRAINED_LENGTH):
+        fields[TRAINED_LENGTH] = getattr(model.config, TRAINED_LENGTH)
     if _is_quantised(model):
         fields["quantization_config"] = model.config.to_dict()["quantization_config"]
     write_json(folder / OUR_FILE, fields)
@@ -68,7 +70,7 @@ def restore_extension(config: BackboneConfig, source: str, hub: HubOptions) -> B
     """Extend the base model's config as it was extended when the adapter was saved."""
     if not (fields := stored_fields(source, hub)):
         say_once(f"{source} has no {OUR_FILE}, so the context is its base model's. Repeat any extend_context.")
-    config.update({name: value for name, value in fields.items() if name != "quantization_config"})
+    set_fields(config, {name: value for name, value in fields.items() if name != "quantization_config"})
     return config
 
 
@@ -81,6 +83,7 @@ def read_weights(source: str, hub: HubOptions, mapping: dict[str, str] | None = 
 def unknown_modules(model: PreTrainedModel, weights: dict[str, Tensor]) -> set[str]:
     """The modules that the weights adapt and that the model does not have. peft would only warn of them."""
     adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
+    adapted = {name.replace(".base_layer", "") for name in adapted}  # peft wraps experts once for each of their weights
     return adapted - {name for name, _ in model.named_modules()}
 
 
@@ -102,8 +105,9 @@ def attach(model: PreTrainedModel, source: str, hub: HubOptions) -> "PeftModel":
     copies = stock_modules(model) if stored_fields(source, hub) else {}
     if unknown := sorted(unknown_modules(model, weights) - copies.keys()):
         raise UnsupportedError(f"The adapter {source} was made for another model: it adapts {unknown[0]}.")
+    table = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     for key, weight in weights.items():
-        is_table = ".embed_tokens." in key and ".lora_" not in key and key.endswith(".weight")
+        is_table = f"{table}." in key and ".lora_" not in key and key.endswith(".weight")
         if is_table and len(weight) != model.config.vocab_size:
             model.resize_token_embeddings(len(weight), mean_resizing=False)
     with ignoring_stock_copies(bool(copies)):

@@ -7,7 +7,8 @@ from typing import Any
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hf_longctx.checkpoints import adapter, files
-from hf_longctx.checkpoints.load import from_checkpoint, load_complete
+from hf_longctx.checkpoints.load import from_checkpoint
+from hf_longctx.checkpoints.stock import load_complete
 from hf_longctx.messages import InputError, UnsupportedError, logger
 
 _PARTS = ("*config.json", adapter.OUR_FILE, "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
@@ -16,7 +17,7 @@ _PARTS = ("*config.json", adapter.OUR_FILE, "*.safetensors", "pytorch_model*.bin
 def load_any(
     source: str, revision: str | None = None, trust_remote_code: bool = False, **options: Any
 ) -> PreTrainedModel:
-    """Load a model as one of ours if it can be converted, and otherwise in stock transformers."""
+    """Load a model through `from_checkpoint`, or in plain transformers if that refuses its family."""
     try:
         return from_checkpoint(source, revision=revision, **options)
     except UnsupportedError:

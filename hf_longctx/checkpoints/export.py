@@ -6,15 +6,18 @@ from copy import deepcopy
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.checkpoints.families.family import Family, Fields
 from hf_longctx.checkpoints.load import weights_of
+from hf_longctx.checkpoints.stock import with_weights
 from hf_longctx.layers.block import FEED_FORWARDS, MIXERS
 from hf_longctx.messages import InputError
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.stock.causal_lm import StockCausalLM
+from hf_longctx.models.stock.config import plain_config
 
 _BOOKKEEPING = {"extension", "source_family", "history", "format_version"}
 _BOOKKEEPING |= {field.name for field in dataclasses.fields(PreTrainedConfig)}
@@ -29,21 +32,19 @@ def to_stock(model: CausalLM, *, copy: bool = True) -> PreTrainedModel:
     """
     if hasattr(model, "peft_config"):
         raise InputError("This model has an adapter. Merge it first, with merge_and_unload().")
-    if not isinstance(model, CausalLM):
+    if not isinstance(model, CausalLM | StockCausalLM):
         raise InputError(f"to_stock takes one of hf_longctx's causal language models, not a {type(model).__name__}.")
     if getattr(model.config, "quantization_config", None):
         raise InputError("A quantised model has no stock form. Load it without a quantization_config.")
+    options = {"dtype": model.dtype} | ({} if model.device.type == "cpu" else {"device_map": model.device})
+    if isinstance(model, StockCausalLM):
+        return with_weights(plain_config(model.config), weights_of(model, copy), model, **options)
     family, config = stock_config(model.config)
     ours, theirs = weights_of(model, copy), {}
     for name, parts in family.weights(model.config).items():
         if tensors := [ours.pop(part) for part in parts if part in ours]:  # a tied head is absent
             theirs[name] = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-    placement = {} if model.device.type == "cpu" else {"device_map": model.device}
-    stock_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    stock = stock_class.from_pretrained(None, config=config, state_dict=theirs, dtype=model.dtype, **placement)
-    stock.generation_config = deepcopy(model.generation_config)
-    stock.name_or_path = stock.config.name_or_path = model.name_or_path
-    return stock
+    return with_weights(config, theirs, model, **options)
 
 
 def stock_config(ours: BackboneConfig) -> tuple[Family, PreTrainedConfig]:

@@ -10,18 +10,23 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
 from hf_longctx.checkpoints import adapter, files
-from hf_longctx.checkpoints.families import convert_config
+from hf_longctx.checkpoints.families import FAMILIES, convert_config, mamba_ssm
 from hf_longctx.checkpoints.families.family import Family, Fields
 from hf_longctx.checkpoints.history import history_of
+from hf_longctx.checkpoints.stock import adopt_copy, load_complete, load_stock, stock_config_of
 from hf_longctx.checkpoints.stock_adapter import key_mapping
 from hf_longctx.messages import InputError, say_once
+from hf_longctx.models.auto import CONFIGS
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.internals import set_key_mapping
+from hf_longctx.models.stock.config import StockConfig
 
 
 def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool = True, **kwargs: Any) -> CausalLM:
     """Return one of our causal language models with the logits of `source`: a Hub id, a folder or a loaded model.
+
+    A RoPE decoder that has no form of ours stays its stock class, with our attention and our loss (docs/families.md).
 
     An adapter's folder gives its base model, extended as it was in training, with the adapter merged. With a
     `quantization_config` it gives a peft model instead, since merging would round the update away.
@@ -37,6 +42,8 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
             reach = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
             return _with_adapter(base, name, hub, reach | kwargs)
         family, config = read_config(name, hub)
+        if isinstance(config, StockConfig):
+            return load_stock(name, hub, **kwargs)
         if family is None:
             loaded = load_complete(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], name, **hub, **kwargs)
             model = loaded[0] if kwargs.get("output_loading_info") else loaded
@@ -46,11 +53,13 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
         generation = files.read_generation_config(name, hub)
     elif isinstance(source, PreTrainedModel):
         name, generation = source.name_or_path, deepcopy(getattr(source, "generation_config", None))
-        family, config = convert_config(source.config)
         weights = weights_of(source, copy)
         kwargs.setdefault("dtype", source.dtype)
         if source.device.type != "cpu":
             kwargs.setdefault("device_map", source.device if len(_devices(weights)) == 1 else "auto")
+        if not _has_form(source.config.model_type):
+            return adopt_copy(source, weights, **kwargs)
+        family, config = convert_config(source.config)
     else:
         raise InputError(
             f"from_checkpoint takes a Hub id, a folder or a transformers model, not a {type(source).__name__}."
@@ -71,12 +80,8 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
     return model
 
 
-def load_complete(kind: type[PreTrainedModel], name: str, **options: object) -> PreTrainedModel:
-    """Call `kind.from_pretrained`, but refuse a checkpoint that lacks weights. It would get random ones."""
-    model, loading = kind.from_pretrained(name, **options | {"output_loading_info": True})
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}.")
-    return (model, loading) if options.get("output_loading_info") else model
+def _has_form(model_type: object) -> bool:
+    return model_type in FAMILIES or model_type in CONFIGS
 
 
 def _with_adapter(base: str, source: str, hub: files.HubOptions, options: Fields) -> CausalLM:
@@ -98,11 +103,14 @@ def _with_adapter(base: str, source: str, hub: files.HubOptions, options: Fields
 
 
 def read_config(source: str, hub: files.HubOptions | None = None) -> tuple[Family | None, BackboneConfig]:
-    """Read the checkpoint's family, which is None if it is ours, and its config as one of ours."""
+    """Read the checkpoint's family, which is None if nothing is converted, and its config as the package uses it."""
     if base := adapter.base_of(source, hub or {}):
         family, config = read_config(base)
         return family, adapter.restore_extension(config, source, hub or {})
-    return convert_config(files.read_config(source, hub or {}))
+    fields = files.read_config(source, hub or {})
+    if _has_form(fields.get("model_type")) or mamba_ssm.wrote(fields):
+        return convert_config(fields)
+    return None, stock_config_of(fields)
 
 
 def weights_of(model: PreTrainedModel, copy: bool) -> dict[str, Tensor]:
@@ -111,8 +119,12 @@ def weights_of(model: PreTrainedModel, copy: bool) -> dict[str, Tensor]:
     if torch.device("meta") in _devices(weights):
         raise InputError("Some of this model's weights are offloaded or not loaded. Load all of it first.")
     head = model.get_output_embeddings()
-    if model.config.tie_word_embeddings and head is not None and head.weight is model.get_input_embeddings().weight:
-        del weights["lm_head.weight"]
+    if (
+        getattr(model.config, "tie_word_embeddings", False)
+        and head is not None
+        and head.weight is model.get_input_embeddings().weight
+    ):
+        del weights[next(f"{name}.weight" for name, module in model.named_modules() if module is head)]
     return {name: tensor.clone() for name, tensor in weights.items()} if copy else weights
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.checkpoints.families.family import Fields
+from hf_longctx.messages import InputError, say_once
+from hf_longctx.models.stock.config import full_attention_rope, rope_as_read
 
 
 def restate_for_older_readers(folder: Path) -> None:
@@ -26,15 +28,34 @@ def _edit(path: Path, change: Callable[[Fields], None]) -> None:
 
 def _restate_config(config: Fields) -> None:
     config["torch_dtype"] = config.get("dtype")
-    if scaling := dict(config.get("rope_parameters") or {}):
-        for name in ("rope_theta", "partial_rotary_factor"):
-            if name in scaling:
-                config[name] = scaling.pop(name)
-        if scaling["rope_type"] != "default":
-            config["rope_scaling"] = scaling
-        if scaling["rope_type"] == "longrope":  # the one method that looks for this outside its own settings
-            config["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
-    FAMILIES[config["model_type"]].restate(config)
+    older = _older_rope(config.get("rope_parameters") or {})
+    if family := FAMILIES.get(config["model_type"]):
+        config |= older
+        family.restate(config)
+    elif _means_the_same(config, config | older):
+        config |= older
+    else:
+        say_once("This model's RoPE has no form that transformers 4 reads. Load it with transformers 5.")
+
+
+def _older_rope(parameters: Fields) -> Fields:
+    older, scaling = {}, dict(full_attention_rope(parameters))
+    for name in ("rope_theta", "partial_rotary_factor"):
+        if name in scaling:
+            older[name] = scaling.pop(name)
+    if scaling.get("rope_type", "default") != "default":
+        older["rope_scaling"] = scaling
+    if scaling.get("rope_type") == "longrope":  # the one method that looks for this outside its own settings
+        older["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
+    return older
+
+
+def _means_the_same(config: Fields, restated: Fields) -> bool:
+    """Whether transformers 5 reads one RoPE from both. It may not, where each kind of layer has its own."""
+    try:
+        return rope_as_read(restated) == rope_as_read(config)
+    except InputError:
+        return False
 
 
 def _restate_tokenizer(config: Fields) -> None:

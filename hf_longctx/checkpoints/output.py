@@ -10,9 +10,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_longctx.checkpoints.older_readers import restate_for_older_readers
 from hf_longctx.hub.folder import LICENCES, copy_from_source
 from hf_longctx.hub.tokenizer import save_tokenizer
 from hf_longctx.messages import InputError
+from hf_longctx.models.config import BackboneConfig
 
 
 def check_unused(folder: Path) -> None:
@@ -45,6 +47,8 @@ def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, fold
     if tokenizer is not None:  # first, so that the card knows of it
         save_tokenizer(tokenizer, folder, length)
     model.save_pretrained(folder)
+    if not isinstance(model.config, BackboneConfig):
+        restate_for_older_readers(folder)
     copy_from_source(model.name_or_path, LICENCES, folder)
 
 

@@ -9,12 +9,12 @@ from transformers import PreTrainedTokenizerBase
 from hf_longctx.checkpoints.export import stock_config, to_stock
 from hf_longctx.checkpoints.families.family import Fields
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
-from hf_longctx.checkpoints.older_readers import restate_for_older_readers
 from hf_longctx.checkpoints.output import check_unused, save, whole_or_empty
 from hf_longctx.hub.folder import LICENCES, copy_from_source, copy_measurements, write_card
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import extend_context
 from hf_longctx.models.publishing import facts_of
 
@@ -47,7 +47,7 @@ def rewrite(
     config = read_config(source)[1]
     if extension:
         extend_context(config, **extension)
-    if stock:
+    if stock and isinstance(config, BackboneConfig):
         stock_config(config)
     try:
         vocabulary = load_tokenizer(tokenizer or source)
@@ -61,13 +61,12 @@ def rewrite(
     if extension:
         extend_context(model, **extension | (search(model, vocabulary) if search else {}))
     result = to_stock(model, copy=False) if stock else model
-    facts = facts_of(model) | {"model_type": result.config.model_type, "stock": stock}
+    is_plain = not isinstance(result.config, BackboneConfig)
+    facts = facts_of(model) | {"model_type": result.config.model_type, "stock": is_plain}
     length = facts["context_length"]  # None without attention
     with whole_or_empty(output):
         save(result, vocabulary, output, length or 0)
         copy_from_source(source, LICENCES, output)  # an adapter may have its own
-        if stock:
-            restate_for_older_readers(output)
         write_card(output, facts | ({} if extension or dtype != "auto" else copy_measurements(Path(source), output)))
     return {
         "output_dir": str(output),

@@ -69,7 +69,7 @@ class Asking:
         set_seed(self.seed)  # so that each question gets the answer that it would get alone
         display = _Display(opened.encoder.tokenizer, prints=not self.as_json)
         options = {"temperature": self.temperature, "streamer": display}
-        with display.bar, opened.model.model.register_forward_hook(display.count):
+        with display.bar, opened.model.base_model.register_forward_hook(display.count):
             reply = opened.ask(question, earlier=earlier, max_new_tokens=self.max_new_tokens, **options)
         if not display.has_answered:  # a strategy's answer comes all at once
             display.on_finalized_text(reply["answer"], stream_end=True)

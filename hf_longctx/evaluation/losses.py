@@ -13,7 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.ops.logprobs import IGNORE, token_logprobs
+from hf_longctx.models.stock.config import StockConfig
+from hf_longctx.ops.logprobs import AS_IT_IS, IGNORE, Finish, token_logprobs
 
 Document = Mapping[str, Sequence[int]]  # input_ids, and perhaps labels
 _GUESSES = 256  # tokens whose logits are held at a time
@@ -64,7 +65,8 @@ def token_losses(model: PreTrainedModel, document: Document) -> list[float]:
     """Return the loss of every token but the first, from one pass. A token that is no label gets 0."""
     with evaluating(model):
         hidden, head = _last_states(model, document)
-        return (-token_logprobs(hidden, head, _targets(document), model.config.get_text_config().vocab_size)).tolist()
+        vocabulary = model.config.get_text_config().vocab_size
+        return (-token_logprobs(hidden, head, _targets(document), vocabulary, _finish(model))).tolist()
 
 
 def token_guesses(model: PreTrainedModel, document: Document) -> list[tuple[float, bool]]:
@@ -74,7 +76,7 @@ def token_guesses(model: PreTrainedModel, document: Document) -> list[tuple[floa
         targets = _targets(document).to(hidden.device)
         guesses: list[tuple[float, bool]] = []
         for index in (targets != IGNORE).nonzero()[:, 0].split(_GUESSES):
-            logits = head(hidden[index]).float()
+            logits = _finish(model)(head(hidden[index]).float())
             wanted = targets[index].to(logits.device)
             losses = F.cross_entropy(logits, wanted, reduction="none")
             guesses += zip(losses.tolist(), (logits.argmax(1) == wanted).tolist())
@@ -94,8 +96,12 @@ def _last_states(model: PreTrainedModel, document: Document) -> tuple[Tensor, nn
         model(input_ids=ids, use_cache=False)
     if not taken or taken[0].shape[1] < ids.shape[1]:
         raise InputError(f"{type(model).__name__} does not pass every position through its output embeddings.")
-    finish = head if isinstance(model.config, BackboneConfig) else _ModelsOwnHead(model, ids[:, :1])
-    return taken[0][0, -ids.shape[1] : -1], finish  # a tuned prompt comes before the tokens
+    head = head if isinstance(model.config, BackboneConfig | StockConfig) else _ModelsOwnHead(model, ids[:, :1])
+    return taken[0][0, -ids.shape[1] : -1], head  # a tuned prompt comes before the tokens
+
+
+def _finish(model: PreTrainedModel) -> Finish:
+    return model.finish if isinstance(model.config, StockConfig) else AS_IT_IS
 
 
 class _ModelsOwnHead(nn.Module):

@@ -12,6 +12,7 @@ from hf_longctx.evaluation.baselines import STRATEGIES, Question
 from hf_longctx.evaluation.reader import Reader
 from hf_longctx.messages import InputError, check_known, logger
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.stock.config import StockConfig
 
 _SEAM = 8  # tokens before the question that are not cached, since a question may merge with them
 
@@ -43,7 +44,7 @@ class OpenText:
         chunk_size: int = 2048,
         keep: bool = True,
     ) -> None:
-        if not isinstance(model.config, BackboneConfig):
+        if not isinstance(model.config, BackboneConfig | StockConfig):
             raise InputError(f"OpenText cannot use a {type(model).__name__}. Convert it with from_checkpoint.")
         check_known("strategy", [strategy], STRATEGIES)
         self.model, self.encoder, self.text, self.strategy = model, Encoder(tokenizer), text, strategy

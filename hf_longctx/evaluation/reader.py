@@ -21,6 +21,7 @@ from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import set_extension
+from hf_longctx.models.stock.config import StockConfig
 from hf_longctx.ops.doctor import versions
 
 REPORT_VERSION = 1
@@ -121,7 +122,7 @@ class Reader:
     def context_length(self) -> int | None:
         """The context length that the config states. A recurrent model states none."""
         config = self.model.config.get_text_config()
-        if self._ours:
+        if isinstance(config, BackboneConfig | StockConfig):
             return config.context_length if config.attention_layers else None
         return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 

@@ -1,5 +1,6 @@
-"""Context extension. A method only rewrites config fields: the layers read them on every pass."""
+"""Context extension. A method only rewrites config fields: the model reads them on every pass."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from hf_longctx.messages import InputError, say_once, unknown
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.stock.config import FULL, StockConfig, full_attention_rope, needs_our_backbone, rope_as_read
 
 Model = TypeVar("Model")
 Fields = dict[str, Any]
@@ -127,9 +129,9 @@ class LongRoPE(Method):
         return plan.rope("longrope", **vars(self) | {"short_factor": short, "long_factor": long})
 
 
-def ramp_factors(plan: Plan) -> list[float]:
+def ramp_factors(plan: Plan, turns: tuple[float, float] = (32, 1)) -> list[float]:
     """YaRN as a divisor per pair: 1 for pairs that turn 32 times in the trained length, the factor from once."""
-    fast, slow = (plan.dim * math.log(plan.length / (2 * math.pi * n), plan.theta) / 2 for n in (32, 1))
+    fast, slow = (plan.dim * math.log(plan.length / (2 * math.pi * n), plan.theta) / 2 for n in turns)
     low, high = max(math.floor(fast), 0), min(math.ceil(slow), plan.dim - 1)
     ramps = [min(max((pair - low) / max(high - low, 1e-3), 0), 1) for pair in range(plan.dim // 2)]
     return [1 / (1 - ramp + ramp / plan.factor) for ramp in ramps]
@@ -180,6 +182,10 @@ METHODS: dict[str, type[Method]] = {
 }
 _WINDOW_FIELDS = ("sliding_window", "window_layers", "sink_tokens")
 CHANGED_FIELDS = ("max_position_embeddings", "rope_parameters", *_WINDOW_FIELDS, "self_extend")
+TRAINED_LENGTH = "original_max_position_embeddings"
+# What `rope_parameters` holds of a scaling. A stock family may keep settings of its own beside these.
+_SCALING = {"type", "rope_type", "rope_theta", "mscale", "mscale_all_dim", "truncate", "max_position_embeddings"}
+_SCALING |= {TRAINED_LENGTH, *(field.name for kind in (YaRN, Llama3, LongRoPE) for field in dataclasses.fields(kind))}
 
 
 def _methods(*effects: Effect) -> list[str]:
@@ -195,7 +201,7 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
     whose config misstates its trained length.
     """
     set_extension(model, max_length, method, **params)
-    if not isinstance(model, BackboneConfig):
+    if not isinstance(model, BackboneConfig | StockConfig):
         say_once(
             "Until it is trained, an extended model may lose much of its recall, even where its perplexity looks "
             "sound. Measure it with `hf-longctx eval recall`, and mend it with `train --objective recall`."
@@ -205,11 +211,15 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
 
 def set_extension(model: Model, max_length: int, method: str = "yarn", **params: object) -> Model:
     """`extend_context` without its notice, for callers that go on to train or to measure the model."""
-    config = model if isinstance(model, BackboneConfig) else getattr(model, "config", None)
-    if not isinstance(config, BackboneConfig):
+    config = model if isinstance(model, BackboneConfig | StockConfig) else getattr(model, "config", None)
+    if not isinstance(config, BackboneConfig | StockConfig):
         raise InputError(f"extend_context cannot change a {type(model).__name__}. Convert it with from_checkpoint.")
     if method not in METHODS:
         raise unknown("extension method", method, METHODS)
+    if isinstance(config, StockConfig) and method in _methods("window", "groups"):
+        raise needs_our_backbone(method, config)
+    if isinstance(config, StockConfig) and not config.use_rope:
+        raise InputError("This model's full attention has no RoPE, so no length limit. Train it on longer rows.")
     if not config.attention_layers:
         raise InputError("This model has no attention layer, so no length limit to extend. Train it on longer rows.")
     if not config.use_rope and method not in _methods("window"):
@@ -222,13 +232,44 @@ def set_extension(model: Model, max_length: int, method: str = "yarn", **params:
         start.extension = None  # only an extension that was never trained is replaced
     original = original_fields(start)
     changes: Fields = {"max_position_embeddings": max_length} | _changes(start, max_length, method, params)
-    if "rope_parameters" in changes and "partial_rotary_factor" in config.rope:
+    if isinstance(config, StockConfig):
+        changes = _for_stock_class(config, changes)
+    elif "rope_parameters" in changes and "partial_rotary_factor" in config.rope:
         changes["rope_parameters"]["partial_rotary_factor"] = config.rope["partial_rotary_factor"]
 
-    for name, value in (copy.deepcopy(original) | changes).items():
-        setattr(config, name, value)
+    set_fields(config, copy.deepcopy(original) | changes)
     config.extension = {"method": method, "max_length": max_length, "original": original}
     return model
+
+
+def set_fields(config: BackboneConfig, fields: Fields) -> None:
+    """Set those of the fields that differ. A stock config so stores none that its family does not have."""
+    config.update({name: value for name, value in fields.items() if getattr(config, name, None) != value})
+
+
+def _for_stock_class(config: StockConfig, changes: Fields) -> Fields:
+    """Put the new RoPE where the family keeps that of its full attention, in a form that the family reads back."""
+    rope = {name: value for name, value in config.rope.items() if name not in _SCALING} | changes["rope_parameters"]
+    for form in (rope, _as_longrope(rope, config.rotary_dim)) if rope["rope_type"] == "yarn" else (rope,):
+        stored = changes | {
+            "rope_parameters": config.rope_parameters | {FULL: form} if FULL in config.rope_parameters else form
+        }
+        if hasattr(config, TRAINED_LENGTH) and TRAINED_LENGTH in form:  # Phi's configs state it apart, and that wins
+            stored[TRAINED_LENGTH] = form[TRAINED_LENGTH]
+        with contextlib.suppress(InputError):
+            if form.items() <= full_attention_rope(rope_as_read(config.to_dict() | stored)).items():
+                return stored
+    raise InputError(f"The config of {config.model_type} takes no {rope['rope_type']} scaling. Try another method.")
+
+
+def _as_longrope(yarn: Fields, dim: int) -> Fields:
+    """YaRN's frequencies as a divisor for each pair, at every length. Phi-3 takes no other kind of scaling."""
+    factor, length = yarn["factor"], yarn[TRAINED_LENGTH]
+    turns = yarn.get("beta_fast", 32), yarn.get("beta_slow", 1)
+    divisors = ramp_factors(Plan(length, round(length * factor), yarn["rope_theta"], dim), turns)
+    rest = {name: value for name, value in yarn.items() if not name.startswith("beta_")}
+    rest |= {"rope_type": "longrope", "short_factor": divisors, "long_factor": list(divisors)}
+    return {"attention_factor": 1 + 0.1 * math.log(factor)} | rest
 
 
 def _is_trained_as_it_is(config: BackboneConfig) -> bool:
@@ -242,7 +283,7 @@ def _is_trained_as_it_is(config: BackboneConfig) -> bool:
 
 def _changes(config: BackboneConfig, max_length: int, method: str, params: Fields) -> Fields:
     original = original_fields(config)
-    rope, reach = original["rope_parameters"], original["max_position_embeddings"]
+    rope, reach = full_attention_rope(original["rope_parameters"]), original["max_position_embeddings"]
     if rope["rope_type"] == "yarn":  # Qwen's users add YaRN to a config and leave its length
         reach = max(reach, round(rope["factor"] * rope.get("original_max_position_embeddings", 0)))
     stated = params.pop("original_max_position_embeddings", None)
@@ -252,6 +293,8 @@ def _changes(config: BackboneConfig, max_length: int, method: str, params: Field
         _check_groupable(original)
     elif METHODS[method].effect == "window":  # no layer is to see further than it was taught
         params.setdefault("sliding_window", min(original["sliding_window"] or plan.length, plan.length))
+    elif rope["rope_type"] == "proportional":  # it also says which features turn, so nothing may take its place
+        return {"rope_parameters": _scaled_further({"factor": 1.0} | rope, plan, method, params, like="linear")}
     elif stated or params.keys() & {"factor", "long_factor"}:  # these count from the RoPE before any scaling
         plan = make_plan(config, max_length, stated)
     elif rope["rope_type"] not in ("default", "dynamic"):
@@ -259,19 +302,24 @@ def _changes(config: BackboneConfig, max_length: int, method: str, params: Field
     return METHODS[method](**params).changes(plan)
 
 
-def _scaled_further(rope: Fields, plan: Plan, method: str, params: Fields) -> Fields:
-    """Extend a RoPE that was scaled in training. Another scaling in its place would undo what the weights learnt."""
-    kind = rope["rope_type"]
+def _scaled_further(rope: Fields, plan: Plan, method: str, params: Fields, like: str | None = None) -> Fields:
+    """Extend a RoPE that was scaled in training. Another scaling in its place would undo what the weights learnt.
+
+    `like` names the method whose factor works as this RoPE's does, if its type is no method.
+    """
+    kind = like or rope["rope_type"]
     if METHODS[method].effect == "base":
         return rope | {"rope_theta": METHODS[method](**params).changes(plan)["rope_parameters"]["rope_theta"]}
     if not {kind, method} <= set(_methods("scaling")) or (params and method != kind):
         raise InputError(
-            f"This model was trained with {kind} scaling, which {method} would replace. Use abf, "
+            f"This model was trained with {rope['rope_type']} scaling, which {method} would replace. Use abf, "
             "or give original_max_position_embeddings to start again from its unscaled RoPE."
         )
     if method != kind:
-        say_once(f"This model was trained with {kind} scaling, so that is taken further, in place of {method}.")
-    return rope | params | {"factor": rope["factor"] * plan.factor}
+        say_once(
+            f"This model was trained with {rope['rope_type']} scaling, so that is taken further, in place of {method}."
+        )
+    return rope | {"factor": rope["factor"] * plan.factor} | params
 
 
 def original_fields(config: BackboneConfig) -> Fields:
@@ -285,7 +333,7 @@ def as_trained(config: BackboneConfig) -> BackboneConfig:
     config = copy.deepcopy(config)
     methods = [run["extension"]["method"] for run in (config.history or {}).get("runs", []) if run["extension"]]
     if config.extension and set(methods) <= set(_methods("window", "groups")):
-        config.update(original_fields(config) | {"extension": None})
+        set_fields(config, original_fields(config) | {"extension": None})
     return config
 
 
@@ -299,7 +347,7 @@ def _check_groupable(original: Fields) -> None:
 def unscaled_length(config: BackboneConfig) -> int:
     """The length that the model was trained to before any scaling that its checkpoint arrived with."""
     original = original_fields(config)
-    rope, limit = original["rope_parameters"], original["max_position_embeddings"]
+    rope, limit = full_attention_rope(original["rope_parameters"]), original["max_position_embeddings"]
     if rope["rope_type"] == "linear":
         limit = round(limit / rope["factor"])
     return rope.get("original_max_position_embeddings", limit)
@@ -311,7 +359,8 @@ def make_plan(config: BackboneConfig, max_length: int, length: int | None = None
     length = length or unscaled_length(config)
     if max_length < length:
         raise InputError(f"max_length is {max_length:,}, but the model was trained to {length:,} tokens already.")
-    return Plan(length, max_length, original_fields(config)["rope_parameters"]["rope_theta"], config.rotary_dim)
+    theta = full_attention_rope(original_fields(config)["rope_parameters"])["rope_theta"]
+    return Plan(length, max_length, theta, config.rotary_dim)
 
 
 def method_parameters(method: str) -> dict[str, object]:

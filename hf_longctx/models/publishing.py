@@ -32,7 +32,7 @@ def facts_of(model: PreTrainedModel) -> Facts:
     config = plain.config
     facts = {
         "model_type": config.model_type,
-        "stock": False,
+        "stock": not isinstance(config, BackboneConfig),
         "head": next((head for head in _HEADS if type(plain).__name__.endswith(head)), ""),
         "layers": dict(Counter(_layer_kinds(config))),
         "parameters": sum(parameter.numel() for parameter in plain.parameters()),

@@ -2,7 +2,7 @@
 
 import importlib
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,24 @@ CPU_CHUNK_BYTES = 64 << 20
 CHUNK_BYTES = 512 << 20
 
 
-def token_logprobs(hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size: int) -> Tensor:
+class Finish(NamedTuple):
+    """What a model does to its head's output: it scales it, and may then cap it softly."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+AS_IT_IS = Finish()
+
+
+def token_logprobs(
+    hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size: int, finish: Finish = AS_IT_IS
+) -> Tensor:
     """Return each target's log-probability, or 0 if it is ignored. `hidden` is (..., width), and `targets` (...)."""
     flat, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
     rows = max(1, (CPU_CHUNK_BYTES if hidden.is_cpu else CHUNK_BYTES) // (4 * vocab_size))
@@ -29,10 +46,11 @@ def token_logprobs(hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size:
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
         if dtype == torch.bfloat16 and hidden.is_cpu and not cpu_has_bfloat16():
             dtype = torch.float32
-        return _linear_logprobs(flat.to(dtype), head.weight.to(dtype), wanted, rows)[0].view(targets.shape)
+        flat = (flat if finish.scale == 1 else flat * finish.scale).to(dtype)
+        return _linear_logprobs(flat, head.weight.to(dtype), wanted, rows, finish.cap or 0)[0].view(targets.shape)
 
     def chunk(states: Tensor, labels: Tensor) -> Tensor:
-        logits = widen(head(states))
+        logits = finish(widen(head(states)))
         return -F.cross_entropy(logits, labels.to(logits.device), ignore_index=IGNORE, reduction="none")
 
     parts = [checkpoint(chunk, *part, use_reentrant=False) for part in zip(flat.split(rows), wanted.split(rows))]
@@ -65,14 +83,16 @@ def _check_targets(targets: Tensor, vocab_size: int) -> None:
 
 
 @torch.library.custom_op("hf_longctx::linear_logprobs", mutates_args=())
-def _linear_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+def _linear_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, cap: float = 0
+) -> tuple[Tensor, Tensor]:
     """Return each target's log-probability, and the log-sum-exp that turns logits into probabilities in backward."""
     logprobs, normalisers = (t.zero_() for t in _outputs(hidden))
     buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
     if kernels := _kernels(hidden):
         _check_targets(targets, len(weight))
     for index in _chunks(targets, rows):
-        logits = torch.mm(hidden[index], weight.T, out=buffer[: len(index)])
+        logits = _logits(hidden[index], weight, cap, buffer)
         if kernels:
             kernels.read_logits(logits, index, targets, logprobs, normalisers)
             continue
@@ -85,7 +105,14 @@ def _linear_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int)
 
 @torch.library.custom_op("hf_longctx::linear_logprobs_backward", mutates_args=())
 def _backward(
-    grad: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, normalisers: Tensor, rows: int, train_head: bool
+    grad: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    normalisers: Tensor,
+    rows: int,
+    cap: float,
+    train_head: bool,
 ) -> tuple[Tensor, Tensor]:
     d_hidden = hidden.new_zeros(hidden.shape)
     d_weight = weight.new_zeros(weight.shape if train_head else 0, dtype=grad.dtype)
@@ -93,12 +120,19 @@ def _backward(
     into_gradient = kernels.into_gradient if (kernels := _kernels(hidden)) else _into_gradient
     for index in _chunks(targets, rows):
         states = hidden[index]
-        logits = torch.mm(states, weight.T, out=buffer[: len(index)])
+        logits = _logits(states, weight, cap, buffer)
+        slope = (logits / cap).square_().neg_().add_(1) if cap else None  # of the cap: 1 − tanh²
         d_logits = into_gradient(logits, index, targets, grad, normalisers)
+        d_logits = d_logits if slope is None else d_logits.mul_(slope)
         d_hidden[index] = d_logits @ weight
         if train_head:
             _add_product(d_weight, d_logits.T, states)
     return d_hidden, d_weight.to(weight.dtype)
+
+
+def _logits(states: Tensor, weight: Tensor, cap: float, buffer: Tensor) -> Tensor:
+    logits = torch.mm(states, weight.T, out=buffer[: len(states)])
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 def _into_gradient(logits: Tensor, index: Tensor, targets: Tensor, grad: Tensor, normalisers: Tensor) -> Tensor:
@@ -128,15 +162,15 @@ def _gradients(grad: Tensor, hidden: Tensor, weight: Tensor, *rest: object) -> t
 
 
 def _remember(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.rows = inputs
+    *tensors, ctx.rows, ctx.cap = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*tensors, output[1])
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     train_head = ctx.needs_input_grad[1]
-    d_hidden, d_weight = _backward(grad, *ctx.saved_tensors, ctx.rows, train_head)
-    return d_hidden, d_weight if train_head else None, None, None
+    d_hidden, d_weight = _backward(grad, *ctx.saved_tensors, ctx.rows, ctx.cap, train_head)
+    return d_hidden, d_weight if train_head else None, None, None, None
 
 
 _linear_logprobs.register_fake(_outputs)

@@ -12,7 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hf_longctx.layers.contract import PER_TOKEN
 from hf_longctx.layers.tiles import CPU_TILE_BYTES, TILE_BYTES
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.stock.config import StockConfig
 from hf_longctx.ops.logprobs import CHUNK_BYTES, CPU_CHUNK_BYTES
+from hf_longctx.planning.stock import cached_numbers, expert_weights, layer_bytes
 
 _HEAP_SLACK = 160 << 20  # freed blocks that the C library holds on to, as measured
 
@@ -35,6 +37,8 @@ def cache_bytes(config: PreTrainedConfig, length: int, source_length: int, items
     if config.is_encoder_decoder:
         layers, width = _decoder_layers(config), config.num_attention_heads * _head_dim(config)
         return {"keys_and_values": 2 * layers * width * (length + source_length) * itemsize, "recurrent_state": 0}
+    if isinstance(config, StockConfig):
+        return {"keys_and_values": cached_numbers(config, length) * itemsize, "recurrent_state": 0}
     sizes = {"keys_and_values": 0, "recurrent_state": 0}
     for layer in config.layer_specs():
         for name, shape in layer.mixer.state_shapes(length).items():
@@ -50,14 +54,21 @@ def training_bytes(model: PreTrainedModel, length: int, source_length: int, setu
     largest = max(sizes) * setup.weight_itemsize  # of the tensors that are trained
     if setup.lora_rank:
         linears = [m for name, m in model.named_modules() if isinstance(m, nn.Linear) and name != "lm_head"]
-        trained, largest = 4 * setup.lora_rank * sum(m.in_features + m.out_features for m in linears), 0
+        widths = sum(m.in_features + m.out_features for m in linears)
+        widths += sum(len(p) * sum(p.shape[1:]) for _, p in expert_weights(model))
+        trained, largest = 4 * setup.lora_rank * widths, 0
         weights += trained
-    tables = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
+    tables = config.vocab_size * config.hidden_size * (1 if getattr(config, "tie_word_embeddings", False) else 2)
     layer = (sum(sizes) - tables) // config.num_hidden_layers
     # FSDP gathers the root and two layers. Autocast keeps a copy of every weight that it has cast.
     cast = 0 if setup.itemsize == setup.weight_itemsize else sum(sizes)
     copies = tables + 2 * layer if setup.shards > 1 else cast
-    kept, working = (_ours if isinstance(config, BackboneConfig) else _stock)(config, length, source_length, setup)
+    if config.is_encoder_decoder:
+        kept, working = _encoder_decoder(config, length, source_length, setup)
+    else:
+        kept, working = (
+            _ours(config, length, setup) if isinstance(config, BackboneConfig) else _stock(model, length, setup)
+        )
     update = 2 * largest if setup.on_cpu else trained // setup.shards  # a CPU updates one tensor at a time
     return {
         "weights": weights // setup.shards,
@@ -77,10 +88,10 @@ def host_bytes(config: PreTrainedConfig, length: int, setup: Setup) -> int:
 def _stream(config: BackboneConfig, setup: Setup) -> int:
     """The residual stream's bytes per token. It has the embeddings' type, which FSDP casts and autocast does not."""
     embeddings = setup.weight_itemsize if setup.shards == 1 else setup.itemsize
-    return config.hidden_size * (4 if config.residual_in_fp32 else embeddings)
+    return config.hidden_size * (4 if getattr(config, "residual_in_fp32", False) else embeddings)
 
 
-def _ours(config: BackboneConfig, length: int, _: int, setup: Setup) -> tuple[int, int]:
+def _ours(config: BackboneConfig, length: int, setup: Setup) -> tuple[int, int]:
     """The bytes that forward keeps, and the most that backward adds to them."""
     tokens = min(-(-length // setup.sequence_parallel_size), setup.chunk_size or length)
     stream, layers = _stream(config, setup), config.layer_specs()
@@ -103,17 +114,30 @@ def _ours(config: BackboneConfig, length: int, _: int, setup: Setup) -> tuple[in
         attention = max(1, len(config.attention_layers))
         kept += cache["recurrent_state"] * -(-length // tokens)
         kept += cache["keys_and_values"] * (3 * attention + 4) // attention
+    return _with_loss(config, length, tokens, setup, kept, layer * tokens)
 
+
+def _stock(model: PreTrainedModel, length: int, setup: Setup) -> tuple[int, int]:
+    """The same for a decoder that runs as its stock class."""
+    stream, layers = _stream(model.config, setup), layer_bytes(model, setup.itemsize)
+    kept = stream * (1 if setup.offload else len(layers)) if setup.checkpointing else sum(layers)
+    return _with_loss(model.config, length, length, setup, kept * length, max(layers, default=0) * length)
+
+
+def _with_loss(
+    config: BackboneConfig, length: int, tokens: int, setup: Setup, kept: int, added: int
+) -> tuple[int, int]:
+    """Add what lies outside the layers to their two figures."""
     logits = min(4 * config.vocab_size * tokens, CPU_CHUNK_BYTES if setup.on_cpu else CHUNK_BYTES)
     head = 0 if setup.lora_rank else config.vocab_size * config.hidden_size * (4 + setup.itemsize)
     if setup.itemsize < 4:  # a CPU also holds them in float32, and a GPU's kernels work on them as they are
         logits = 2 * logits if setup.on_cpu else logits // 2
-    loss = logits + head + 4 * stream * tokens
+    loss = logits + head + 4 * _stream(config, setup) * tokens
     bookkeeping = length * 48 + (tokens * config.rotary_dim * 4 if config.uses_rope else 0)  # ids, labels and rotations
-    return kept + bookkeeping, max(layer * tokens, loss)
+    return kept + bookkeeping, max(added, loss)
 
 
-def _stock(config: PreTrainedConfig, length: int, source_length: int, setup: Setup) -> tuple[int, int]:
+def _encoder_decoder(config: PreTrainedConfig, length: int, source_length: int, setup: Setup) -> tuple[int, int]:
     """The same for an encoder-decoder in stock transformers, which builds full logits, and for T5 full scores."""
     width, mlp = config.d_model, getattr(config, "d_ff", None) or config.decoder_ffn_dim
     scores = config.num_attention_heads * (4 + 2 * setup.itemsize) if config.model_type == "t5" else 0

@@ -15,6 +15,8 @@ from hf_longctx.layers.contract import Part, Spec
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.cost import Step
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.stock.config import StockConfig
+from hf_longctx.planning.stock import stock_step
 
 PRESET = "transformer"
 _TERMS = {  # of linear layers that have no spec, by a piece of their name. The first match counts.
@@ -28,7 +30,7 @@ _HEAD_SIZES = {"T5Attention": ("n_heads", "key_value_proj_dim"), "BartAttention"
 
 
 def load_config(source: str) -> PreTrainedConfig:
-    """Read a config as one of ours, or as an encoder-decoder's."""
+    """Read a config as `from_checkpoint` does, or as an encoder-decoder's."""
     if source == PRESET:  # Vaswani et al.'s base model, in BART's layout
         sides = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
         sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sides.items()}
@@ -58,10 +60,11 @@ def forward_steps(model: PreTrainedModel, length: int, source_length: int = 0) -
         own = [p for p in module.parameters(recurse=False) if id(p) not in counted]
         counted |= set(map(id, own))
         name, spec = re.sub(r"^model\.|(layers|block)\.\d+\.(layer\.)?", "", path), None
-        if part := re.match(r"model\.layers\.(\d+)\.(mixer|mlp)\b", path):
+        if layers and (part := re.match(r"model\.layers\.(\d+)\.(mixer|mlp)\b", path)):
             name, layer = name.replace("mixer", model.config.mixers[int(part[1])]), layers[int(part[1])]
             spec = layer.mixer if part[2] == "mixer" else layer.feed_forward
-        if step := _step(name, module, spec, length, source_length):
+        stated = stock_step(model, path, name, module, length) if isinstance(model.config, StockConfig) else None
+        if step := stated or _step(name, module, spec, length, source_length):
             step = replace(step, parameters=sum(p.numel() for p in own))
             if seen := joined.get((step.name, step.shape)):
                 sums = ("parameters", "flops", "needed_flops", "count")
@@ -90,4 +93,4 @@ def _step(name: str, module: nn.Module, spec: Spec | None, length: int, source_l
     if work:
         return replace(work, name=f"{name}.{work.name}")
     weight = next(module.parameters(recurse=False), None)
-    return None if weight is None else Step.per_token(name, _OTHER, tokens, weight.shape[-1], 0)
+    return None if weight is None else Step.per_token(name, _OTHER, tokens, weight.shape[-1] if weight.ndim else 1, 0)

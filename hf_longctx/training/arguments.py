@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 from accelerate.utils import parse_flag_from_env
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.messages import LARGEST_SIZE, InputError
+from hf_longctx.models.stock.config import StockConfig, needs_our_backbone
 
 LONG_ROW_OPTIONS = ("offload_checkpoints", "chunk_size", "carry_state", "sequence_parallel_size")
 _COUNTS = ("chunk_size", "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
@@ -30,6 +31,13 @@ def refuse_for_our_models(args: TrainingArguments) -> None:
         raise InputError("parallelism_config cannot split these models or their rows. Use sequence_parallel_size.")
     if args.fsdp and (keys := [key for key in _FSDP_WRAPPING if args.fsdp_config.get(key)]):
         raise InputError(f"These models are sharded and checkpointed by block. Remove {keys[0]} from fsdp_config.")
+
+
+def refuse_for_stock_class(args: TrainingArguments, config: PreTrainedConfig) -> None:
+    """Refuse the ways of reading a long row that pass states between layers' calls, which only our backbone does."""
+    for name, unset in {"chunk_size": None, "carry_state": False, "sequence_parallel_size": 1}.items():
+        if isinstance(config, StockConfig) and getattr(args, name, unset) != unset:
+            raise needs_our_backbone(name, config)
 
 
 def default_bf16(arguments: Mapping[str, object]) -> bool:

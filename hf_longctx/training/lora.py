@@ -9,10 +9,10 @@ from torch import nn
 from hf_longctx.checkpoints.adapter import OUR_FILE, ignoring_stock_copies, ready_to_merge, saving_adapter
 from hf_longctx.checkpoints.load import read_config
 from hf_longctx.checkpoints.stock_adapter import key_mapping, write_stock_form
-from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError, unknown
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.publishing import Pushing
+from hf_longctx.planning.stock import expert_weights
 
 
 def add_lora(
@@ -25,7 +25,7 @@ def add_lora(
 ) -> PeftModel:
     """Wrap the model in a LoRA adapter that is saved with its context extension. `from_checkpoint` opens that folder.
 
-    By default every linear layer of the blocks is adapted, with `alpha` twice the rank. `also_train` may name
+    By default the blocks' linear layers and experts are adapted, with `alpha` twice the rank. `also_train` may name
     "norms" and "embeddings", which are then trained in full.
     """
     config = lora_config(model, rank, alpha, targets, also_train)
@@ -37,13 +37,16 @@ def lora_config(
     model: CausalLM, rank: int, alpha: float | None, targets: Sequence[str] | None, also_train: Sequence[str] | None
 ) -> LoraConfig:
     """peft's config for the arguments of `add_lora`. A name that the model does not have is refused."""
-    linear = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    if wrong := sorted(set(targets or ()) - linear):
-        raise unknown("LoRA target", wrong[0], sorted(linear))
-    tied = model.config.tie_word_embeddings
+    linear = {_short_name(name) for name, module in model.named_modules() if _is_linear(module)}
+    experts = {name.rpartition(".")[2] for name, _ in expert_weights(model)}
+    if wrong := sorted(set(targets or ()) - linear - experts):
+        raise unknown("LoRA target", wrong[0], sorted(linear | experts))
+    names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
+    table, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+    chosen, tied = set(targets or (linear | experts) - {head}), getattr(model.config, "tie_word_embeddings", False)
     parts = {
-        "norms": [name for name, module in model.named_modules() if isinstance(module, Norm)],
-        "embeddings": ["embed_tokens"] if tied else ["embed_tokens", "lm_head"],
+        "norms": [name for name, module in model.named_modules() if _is_norm(module)],
+        "embeddings": [table] if tied else [table, head],
     }
     if wrong := sorted(set(also_train or ()) - parts.keys()):
         raise unknown("part to train", wrong[0], parts)
@@ -51,10 +54,26 @@ def lora_config(
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=alpha or 2 * rank,
-        target_modules=sorted(targets or linear - {"lm_head"}),
+        target_modules=sorted(chosen & linear),
+        target_parameters=[f"experts.{name}" for name in sorted(chosen & experts)] or None,
         modules_to_save=[name for part in also_train or () for name in parts[part]] or None,
         ensure_weight_tying=tied and "embeddings" in (also_train or ()),
     )
+
+
+def _short_name(module: str) -> str:
+    """The last part of a module's name, or the last two if it is an item of a list."""
+    parts = module.split(".")
+    return ".".join(parts[-2 if parts[-1].isdigit() else -1 :])
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and "Router" not in type(module).__name__  # a router returns more
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """Stock families share no class for their norms, only a way of naming them."""
+    return "Norm" in type(module).__name__ and next(module.parameters(recurse=False), None) is not None
 
 
 def _has_other_tokens(adapted: PeftModel) -> bool:

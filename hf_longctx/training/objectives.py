@@ -14,6 +14,7 @@ from hf_longctx.data.collate import PackingCollator
 from hf_longctx.data.pack import pack_dataset
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.stock.config import StockConfig, needs_our_backbone
 from hf_longctx.training.arguments import LongCtxTrainingArguments
 from hf_longctx.training.fine_tune import fine_tune, with_lora
 from hf_longctx.training.guarded_trainer import GuardedTrainer
@@ -122,6 +123,8 @@ class Recall(Objective):
         return stage.given & {*arguments, "dpo_params", "packing", "overflow", "cut_answers"}
 
     def extension(self, recipe: Recipe, config: BackboneConfig, length: int, prior: Recipe | None) -> Extension | None:
+        if isinstance(config, StockConfig):
+            raise needs_our_backbone("Recall training", config)
         return recall_extension(config, length, recipe.method, recipe.method_params)
 
     def data(self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> StageData:

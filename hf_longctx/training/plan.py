@@ -17,6 +17,7 @@ from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybri
 from hf_longctx.models.extension import extend_context, make_plan
 from hf_longctx.planning.memory import Setup, training_bytes
 from hf_longctx.planning.steps import skeleton
+from hf_longctx.training.arguments import refuse_for_stock_class
 from hf_longctx.training.lora import lora_config
 from hf_longctx.training.objectives import OBJECTIVES
 from hf_longctx.training.publishing_trainer import record_run
@@ -96,6 +97,7 @@ def _check_training(plan: StagePlan) -> None:
     """Try the LoRA settings, the optimiser and the schedule on a model without weights, and check the memory."""
     recipe, objective = plan.recipe, OBJECTIVES[plan.recipe.objective]
     args = objective.arguments(plan)
+    refuse_for_stock_class(args, plan.config)
     model: PreTrainedModel = skeleton(plan.config)
     if recipe.lora_rank:
         lora_config(model, recipe.lora_rank, recipe.lora_alpha, recipe.lora_targets, recipe.lora_also_train)

@@ -17,6 +17,7 @@ from hf_longctx.hub.upload import Repository
 from hf_longctx.messages import InputError, logger, say_once
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.publishing import NO_HISTORY, extension_of
+from hf_longctx.models.stock.config import StockConfig
 
 _SETTINGS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "bf16", "fp16", "seed")
 _RESULT = re.compile(r"(eval_|longctx/).*(?<!runtime)(?<!per_second)")
@@ -38,7 +39,7 @@ class PublishingTrainer(Trainer):
 
     @property
     def _has_card(self) -> bool:
-        return isinstance(getattr(self.model, "config", None), BackboneConfig)
+        return isinstance(getattr(self.model, "config", None), BackboneConfig | StockConfig)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: object, **kwargs: object) -> TrainOutput:
         if self._has_card:

@@ -6,8 +6,8 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_longctx.layers.block import Block
 from hf_longctx.messages import InputError
 
 
@@ -24,7 +24,7 @@ def shard(model: nn.Module, accelerator: Accelerator) -> None:
         "mp_policy": dataclasses.replace(policy, cast_forward_inputs=False),  # the residual stream may be float32
         "offload_policy": plugin.cpu_offload,
     }
-    for block in [module for module in model.modules() if isinstance(module, Block)]:
+    for block in [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]:
         fully_shard(block, reshard_after_forward=plugin.reshard_after_forward, **options)
     fully_shard(model, reshard_after_forward=False, **options)
 

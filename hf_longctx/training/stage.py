@@ -13,6 +13,8 @@ from hf_longctx.evaluation.verdict import VerdictReport
 from hf_longctx.hub.names import public_name
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.stock.config import StockConfig, plain_config
+from hf_longctx.models.stock.probe import adopt_and_probe
 from hf_longctx.training.recipe import Stage
 
 Extension = dict[str, Any]  # the arguments of extend_context
@@ -62,6 +64,11 @@ class StagePlan(Stage):
 
     def load_model(self, device: torch.device) -> CausalLM:
         dtype = self.weight_dtype(device)
+        if self.start is None and isinstance(self.config, StockConfig):
+            model = AutoModelForCausalLM.from_config(
+                plain_config(self.config), dtype=getattr(torch, dtype), attn_implementation="eager"
+            )
+            return adopt_and_probe(model.to(device))
         if self.start is None:
             return AutoModelForCausalLM.from_config(self.config, dtype=getattr(torch, dtype)).to(device)
         return from_checkpoint(self.start, dtype=dtype).to(device)

@@ -15,9 +15,11 @@ from hf_longctx.data.collate import PackingCollator
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.causal_lm import CausalLM, next_labels
 from hf_longctx.models.long_rows import CarriedState
+from hf_longctx.models.stock.causal_lm import StockCausalLM
+from hf_longctx.models.stock.config import StockConfig
 from hf_longctx.ops.logprobs import IGNORE
 from hf_longctx.training import ranks
-from hf_longctx.training.arguments import refuse_for_our_models
+from hf_longctx.training.arguments import refuse_for_our_models, refuse_for_stock_class
 from hf_longctx.training.guarded_trainer import GuardedTrainer
 from hf_longctx.training.packed_rows import add_neftune_noise, check_keeps_documents_apart, document_lengths
 
@@ -43,11 +45,12 @@ class LongCtxTrainer(GuardedTrainer):
         **kwargs: object,
     ) -> None:
         super().__init__(model, args, data_collator, *rest, **kwargs)
-        self._is_ours = any(isinstance(module, CausalLM) for module in self.model.modules())
+        self._is_ours = any(isinstance(module, CausalLM | StockCausalLM) for module in self.model.modules())
         if data_collator is None and self._is_ours:
             self.data_collator = PackingCollator()
         if self._is_ours:
             refuse_for_our_models(self.args)
+            refuse_for_stock_class(self.args, self.model.config)
         if isinstance(self.data_collator, PackingCollator) and self.args.n_gpu > 1:  # DataParallel splits by rows
             raise InputError(
                 "One process cannot share a packed batch among GPUs. Use torchrun or CUDA_VISIBLE_DEVICES."
@@ -125,7 +128,8 @@ class LongCtxTrainer(GuardedTrainer):
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *args: object, **kwargs: object) -> Any:
         if self._is_ours and self.label_smoother and not self.compute_loss_func and "labels" in inputs:
-            inputs = {**inputs, "labels": _targets(inputs)}  # Trainer shifts them only for transformers' own models
+            shifts = isinstance(self.model.config, StockConfig)  # Trainer does that only for transformers' own models
+            inputs = {**inputs, "labels": _targets(inputs).roll(int(shifts), 1)}
         if not (self._noise_alpha and model.training):
             return super().compute_loss(model, inputs, *args, **kwargs)
         alpha, lengths = self._noise_alpha, document_lengths(inputs)

@@ -1,0 +1,77 @@
+"""Loads a decoder that has no form of ours as its stock class."""
+
+from copy import deepcopy
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from hf_longctx.checkpoints import files
+from hf_longctx.checkpoints.families.family import Fields
+from hf_longctx.checkpoints.history import history_of
+from hf_longctx.messages import InputError, say_once
+from hf_longctx.models.stock.config import StockConfig, adopt_config, check_family, plain_config, refusal
+from hf_longctx.models.stock.probe import adopt_and_probe
+
+
+def stock_config_of(fields: Fields) -> StockConfig:
+    """Read the contents of a config.json, and refuse a family that is no RoPE decoder."""
+    if (name := fields.get("model_type")) not in CONFIG_MAPPING:
+        raise refusal(name, "the installed transformers does not know it")
+    try:
+        config = CONFIG_MAPPING[name].from_dict(fields)
+    except (StrictDataclassError, ValueError) as error:
+        raise InputError(f"This is no valid config of {name}: {' '.join(str(error).split())}") from error
+    check_family(config)
+    return adopt_config(config)
+
+
+def load_stock(name: str, hub: files.HubOptions, **options: Any) -> PreTrainedModel:
+    """Load a checkpoint's files. `options` are those of `from_pretrained`."""
+    loaded = load_complete(AutoModelForCausalLM, name, **hub, **_with_eager(options))
+    model = adopt_and_probe(loaded[0] if options.get("output_loading_info") else loaded)
+    model.config.history = model.config.history or history_of(name, hub)
+    return loaded
+
+
+def adopt_copy(source: PreTrainedModel, weights: Fields, **options: Any) -> PreTrainedModel:
+    """Build a second model around the weights of a loaded one, which stays as it is."""
+    check_family(source.config)
+    config = plain_config(source.config)
+    config.update({name: options.pop(name) for name in options.keys() & config.to_dict().keys() - {"dtype"}})
+    model = adopt_and_probe(with_weights(config, weights, source, **_with_eager(options)))
+    model.config.extension = getattr(source.config, "extension", None)
+    model.config.history = getattr(source.config, "history", None) or history_of(source.name_or_path, {})
+    return model
+
+
+def with_weights(config: PreTrainedConfig, weights: Fields, source: PreTrainedModel, **options: Any) -> PreTrainedModel:
+    """Build the stock model of `config` around the weights of `source`, with its name and its generation settings."""
+    model = load_complete(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None, config=config, state_dict=weights, **options)
+    model.name_or_path = model.config.name_or_path = source.name_or_path
+    if isinstance(source, type(model)):  # so that it is saved in the layout of its files, which servers read
+        model._weight_conversions = getattr(source, "_weight_conversions", None)
+    if "generation_config" not in options and hasattr(source, "generation_config"):
+        model.generation_config = deepcopy(source.generation_config)
+    return model
+
+
+def load_complete(kind: type[PreTrainedModel], name: str | None, **options: object) -> PreTrainedModel:
+    """Call `kind.from_pretrained`, but refuse a checkpoint that lacks weights. It would get random ones."""
+    model, loading = kind.from_pretrained(name, **options | {"output_loading_info": True})
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{name or 'The model'} lacks {len(missing)} weights, such as {missing[0]}.")
+    return (model, loading) if options.get("output_loading_info") else model
+
+
+def _with_eager(options: Fields) -> Fields:
+    """Eager attention defines what a family computes, so the probe starts from it."""
+    if chosen := options.get("attn_implementation"):
+        say_once(f"attn_implementation={chosen!r} is ignored: a stock class gets hf_longctx's attention.")
+    return options | {"attn_implementation": "eager"}

@@ -1,0 +1,1 @@
+"""Decoders that have no form of ours, and keep transformers' own code. Nothing here knows any one family."""

@@ -1,0 +1,140 @@
+"""A stock causal language model that packs exactly, and computes its loss without full logits.
+
+It is an object of a subclass of its stock class. Every layer runs transformers' own code.
+"""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from hf_longctx.compat import CACHE, CACHE_NAMES
+from hf_longctx.messages import InputError
+from hf_longctx.models.causal_lm import next_labels
+from hf_longctx.models.offload import Offloading
+from hf_longctx.models.publishing import Publishing
+from hf_longctx.models.stock import attention, rotary
+from hf_longctx.models.stock.config import StockConfig, adopt_config, needs_our_backbone
+from hf_longctx.models.stock.subclass import by_name, subclass
+from hf_longctx.ops.logprobs import IGNORE, Finish, token_logprobs
+from hf_longctx.segments import read_layout
+
+if TYPE_CHECKING:
+    _Model = PreTrainedModel
+else:
+    _Model = object
+
+_BOUNDARIES = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
+_OF_OUR_BACKBONE = ("chunk_size", "carried_state", "sequence_group")
+
+
+class StockCausalLM(Offloading, Publishing, _Model):
+    """Stands before a stock model class. `finish` is what the family does to its head's output."""
+
+    config: StockConfig
+    finish: Finish
+
+    def generate(self, *args: object, **kwargs: Any) -> Any:
+        """transformers' `generate`, with the cache under either of its names."""
+        kwargs = {CACHE if name in CACHE_NAMES else name: value for name, value in kwargs.items()}
+        # Chunks would get the frequencies of shorter prompts, and transformers 5.17 would read a cached prefix again.
+        is_filled = kwargs.get(CACHE) is not None and kwargs[CACHE].get_seq_length() > 0
+        if is_filled or self.config.rope_depends_on_length:
+            kwargs.pop("prefill_chunk_size", None)
+        return super().generate(*args, **kwargs)
+
+    def _with_loss(self, inputs: dict[str, Any], targets: Tensor, skip_logits: bool) -> ModelOutput:
+        """Run the stock pass with a head that reads one token, and score the states that the head was given."""
+        count, kept, head = (
+            inputs.get("num_items_in_batch"),
+            inputs.get("logits_to_keep", 0),
+            self.get_output_embeddings(),
+        )
+        taken: list[Tensor] = []
+
+        def take(_: nn.Module, given: tuple[Tensor]) -> Tensor:
+            taken.append(given[0])
+            return given[0][:, -1:]
+
+        # With no label to predict, the stock loss is only what the family adds to it, such as its routers' loss.
+        nothing = {"labels": torch.full_like(targets[:, :1], IGNORE), "num_items_in_batch": 1, "logits_to_keep": 0}
+        with head.register_forward_pre_hook(take), head.register_forward_hook(lambda _, __, out: out.detach()):
+            outputs = self.stock_class.forward(self, **inputs | nothing | {"return_dict": True})
+        (hidden,) = taken
+        if targets.shape != hidden.shape[:2]:
+            raise ValueError(f"The labels are {tuple(targets.shape)}, but the input is {tuple(hidden.shape[:2])}.")
+
+        total = token_logprobs(hidden, head, targets, self.config.vocab_size, self.finish).sum()
+        predicted = (targets != IGNORE).sum().to(total.device)
+        count = predicted if count is None else torch.as_tensor(count, device=total.device)
+        loss = (outputs.loss.to(total.device) * predicted - total) / count.clamp(min=1e-9)
+        kept = slice(-kept, None) if isinstance(kept, int) else kept
+        return dataclasses.replace(
+            outputs, loss=loss, logits=None if skip_logits else self.finish(head(hidden[:, kept]))
+        )
+
+
+def _members(stock: type[PreTrainedModel]) -> dict[str, object]:
+    @functools.wraps(stock.forward)  # `generate` and `Trainer` read its signature
+    def forward(self: StockCausalLM, *args: object, skip_logits: bool | None = None, **kwargs: object) -> Any:
+        inputs = by_name(self.forward, args, kwargs)
+        if given := [name for name in _OF_OUR_BACKBONE if inputs.pop(name, None) is not None]:
+            raise needs_our_backbone(given[0], self.config)
+        labels, targets = inputs.pop("labels", None), inputs.pop("shift_labels", None)
+        if labels is None and targets is None:
+            return stock.forward(self, **inputs)
+        if targets is None:
+            targets = next_labels(labels, *map(inputs.get, _BOUNDARIES))
+        outputs = self._with_loss(inputs, targets, self.training if skip_logits is None else skip_logits)
+        return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
+
+    return {"forward": forward, "config_class": stock.config_class}
+
+
+def adopt(model: PreTrainedModel, finish: Finish) -> StockCausalLM:
+    """Give this very model our attention, our loss and our way of saving. The probe finds `finish`."""
+    adopt_config(model.config)
+    model.set_attn_implementation(attention.NAME)
+    model.__class__, model.finish = subclass(type(model), (StockCausalLM, type(model)), _members), finish
+    if hasattr(model, "_old_forward"):  # accelerate has wrapped the stock method, to move tensors between devices
+        model._old_forward = type(model).forward.__get__(model)
+    rotary.watch_rope(model.base_model)
+    model.base_model.register_forward_pre_hook(_prepare_pass, with_kwargs=True)  # TRL calls the decoder by itself
+    model.base_model.register_forward_hook(_end_pass, always_call=True)
+    return model
+
+
+@torch.compiler.disable
+def _end_pass(*_: object) -> None:
+    attention.DOCUMENTS.set(None)
+
+
+@torch.compiler.disable
+def _prepare_pass(
+    decoder: PreTrainedModel, args: tuple[object, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[()], dict[str, Any]]:
+    """Bring RoPE up to date, and tell RoPE and the masks where documents begin."""
+    rotary.follow_config(decoder)
+    inputs = by_name(decoder.forward, args, kwargs)
+    tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if tokens is None or isinstance(mask, dict | attention.Visible):  # `generate` has prepared the masks
+        return (), inputs
+    if positions is not None and positions.ndim == 3:  # one row of positions for each axis of an image
+        positions = positions[0]
+    layout = read_layout(tokens, mask, positions, inputs.pop("seq_idx", None), inputs.get("cu_seq_lens_q"))
+    if (starts := layout.segments.starts) is not None:
+        if any(inputs.get(name) is not None for name in CACHE_NAMES):
+            raise InputError("A row of several documents takes no cache in a stock class, which would join them.")
+        if decoder.config._attn_implementation != attention.NAME:
+            raise InputError(f"A row of several documents needs the attn_implementation {attention.NAME!r}.")
+        attention.DOCUMENTS.set(layout.restore(starts.cumsum(1)))
+        inputs |= {"position_ids": layout.restore(layout.positions), "use_cache": False}
+    elif positions is None and mask is not None:  # as in `generate`, padding takes no position
+        real = mask.to(tokens.device) != 0
+        inputs["position_ids"] = ((real.cumsum(1) - 1) * real)[:, -tokens.shape[1] :]
+    return (), inputs
