@@ -22,6 +22,7 @@ from hf_longctx.models.stock.config import plain_config
 _BOOKKEEPING = {"extension", "source_family", "history", "format_version"}
 _BOOKKEEPING |= {field.name for field in dataclasses.fields(PreTrainedConfig)}
 _ONLY_WITH_ATTENTION = {"max_position_embeddings", "use_rope", "attention_scale", "sliding_window", "sink_tokens"}
+_WINDOWS_IN_STOCK = "Only Qwen has windows in some of its layers, and those have neither sinks nor a RoPE of their own."
 
 
 def to_stock(model: CausalLM, *, copy: bool = True) -> PreTrainedModel:
@@ -72,8 +73,12 @@ def stock_config(ours: BackboneConfig) -> tuple[Family, PreTrainedConfig]:
         misfits.append((len(lost) + len(wanted.keys() ^ kept.keys()), family.name, ", ".join(lost)))
     _, name, features = min(misfits)
     windowed = "sliding_window" in features or "sink_tokens" in features
-    method = f" (set by {ours.extension['method']})" if ours.extension and windowed else ""
-    raise InputError(f"Stock {name} has no form for {features}{method}. Save the model as it is with save_pretrained.")
+    in_some_layers = ours.window_layers is not None and (windowed or "window_rope" in features)
+    method = f" (set by {ours.extension['method']})" if ours.extension and windowed and not in_some_layers else ""
+    reason = f" {_WINDOWS_IN_STOCK}" if in_some_layers else ""
+    raise InputError(
+        f"Stock {name} has no form for {features}{method}.{reason} Save the model as it is with save_pretrained."
+    )
 
 
 def _meaning(config: BackboneConfig) -> Fields:
@@ -91,6 +96,8 @@ def _meaning(config: BackboneConfig) -> Fields:
     fields["layers with an MLP"] = [i for i, layer in enumerate(layers) if layer.feed_forward]
     fields["sliding_window layers"] = [i for i in attending if config.attention_pattern(i).window]
     fields["rope_parameters"] = {"partial_rotary_factor": 1.0} | config.rope if config.uses_rope else None
+    if not config.uses_rope or config.window_rope == config.rope:
+        fields["window_rope"] = None
     return {name: fields[name] for name in sorted(fields.keys() - unused - _BOOKKEEPING)}
 
 

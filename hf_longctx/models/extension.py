@@ -180,7 +180,7 @@ METHODS: dict[str, type[Method]] = {
     "lm_infinite": LMInfinite,
     "self_extend": SelfExtend,
 }
-_WINDOW_FIELDS = ("sliding_window", "window_layers", "sink_tokens")
+_WINDOW_FIELDS = ("sliding_window", "window_layers", "sink_tokens", "window_rope")
 CHANGED_FIELDS = ("max_position_embeddings", "rope_parameters", *_WINDOW_FIELDS, "self_extend")
 TRAINED_LENGTH = "original_max_position_embeddings"
 # What `rope_parameters` holds of a scaling. A stock family may keep settings of its own beside these.
@@ -325,7 +325,7 @@ def _scaled_further(rope: Fields, plan: Plan, method: str, params: Fields, like:
 def original_fields(config: BackboneConfig) -> Fields:
     """The fields that an extension changes, as they were before the present one."""
     fields = config.extension["original"] if config.extension else {n: getattr(config, n) for n in CHANGED_FIELDS}
-    return {"self_extend": None} | copy.deepcopy(fields)  # older records lack that field
+    return {"self_extend": None, "window_rope": None} | copy.deepcopy(fields)  # older records lack these
 
 
 def as_trained(config: BackboneConfig) -> BackboneConfig:
@@ -340,7 +340,7 @@ def as_trained(config: BackboneConfig) -> BackboneConfig:
 def _check_groupable(original: Fields) -> None:
     if (kind := original["rope_parameters"]["rope_type"]) in ("dynamic", "longrope"):
         raise InputError(f"self_extend needs fixed RoPE frequencies, and this model's {kind} changes them with length.")
-    if original["sink_tokens"] or (original["sliding_window"] and original["window_layers"] is None):
+    if original["sliding_window"] and original["window_layers"] is None:
         raise InputError("This model attends within a sliding window, so self_extend has no far keys to group.")
 
 

@@ -10,14 +10,17 @@ from transformers import PreTrainedConfig
 
 from hf_longctx.messages import InputError
 
+_COMPARED = ("extension", "window_layers")
+
 
 def check_reference(config: PreTrainedConfig, caller: Mapping[str, object]) -> None:
     """Refuse a reference that TRL has loaded itself, if its extension is not that of `config`."""
     reference = getattr(caller.get("self"), "ref_model", None)
     if reference is None or caller.get("ref_model") is not None:  # one that the user gave is the user's choice
         return
-    if getattr(reference.config, "extension", None) != config.extension:
+    if any(getattr(reference.config, name, None) != getattr(config, name, None) for name in _COMPARED):
         raise InputError(
-            f"TRL has loaded its reference model from {config.name_or_path}, which lacks this model's extension. "
-            "Save the extended model and load it from that folder, or give the trainer a ref_model, or use LoRA."
+            f"TRL has loaded its reference model from {config.name_or_path}, which lacks this model's extension "
+            "or its windows. Save the extended model and load it from that folder, or give the trainer a ref_model, "
+            "or use LoRA."
         )

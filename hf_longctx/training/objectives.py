@@ -25,6 +25,7 @@ from hf_longctx.training.recipe import Recipe, Stage
 from hf_longctx.training.stage import Extension, StagePlan, StageReport
 from hf_longctx.training.stage_data import Rows, Shape, StageData, mix, read_parts, read_texts
 from hf_longctx.training.trainer import LongCtxTrainer
+from hf_longctx.training.windowing import stage as window_stage
 
 _CHECKED_OF_A_STREAM = 1000  # rows, of which one must have a label
 
@@ -38,13 +39,17 @@ class Objective:
     long_rows: ClassVar[int] = 1  # that a step holds for each example
     keeps_original_length: ClassVar[bool] = False  # for its rows, by default
     uses_trainer: ClassVar[bool] = True
+    trains: ClassVar[bool] = True  # whether the weights change
 
     def default_learning_rate(self, recipe: Recipe) -> float | None:
         return 2e-4 if recipe.lora_rank else None  # an adapter starts at zero, and has few weights to move
 
     def unused(self, stage: Stage) -> Set[str]:
         """Return those of the stage's given settings that have no effect on this objective."""
-        return stage.given & {"dpo_params"}
+        return stage.given & {"dpo_params", "window_params"}
+
+    def check(self, recipe: Recipe, config: BackboneConfig) -> None:
+        """Refuse settings that do not suit the model, as the stage has extended it."""
 
     def arguments(self, stage: Stage) -> TrainingArguments:
         return LongCtxTrainingArguments(**stage.arguments)
@@ -90,7 +95,7 @@ class Dpo(Objective):
 
     def unused(self, stage: Stage) -> Set[str]:
         packing = {"packing", "overflow", "cut_answers", "chunk_size", "carry_state", "sequence_parallel_size"}
-        return stage.given & {*packing, "label_smoothing_factor"}
+        return stage.given & {*packing, "label_smoothing_factor", "window_params"}
 
     def arguments(self, stage: Stage) -> TrainingArguments:
         from hf_longctx.training.dpo_trainer import dpo_arguments
@@ -120,7 +125,7 @@ class Recall(Objective):
     def unused(self, stage: Stage) -> Set[str]:
         used = {"output_dir", "max_steps", "learning_rate", "seed", "use_cpu", "push_to_hub"}
         arguments = {name for name in stage.arguments.keys() - used if not name.startswith("hub_")}
-        return stage.given & {*arguments, "dpo_params", "packing", "overflow", "cut_answers"}
+        return stage.given & {*arguments, "dpo_params", "window_params", "packing", "overflow", "cut_answers"}
 
     def extension(self, recipe: Recipe, config: BackboneConfig, length: int, prior: Recipe | None) -> Extension | None:
         if isinstance(config, StockConfig):
@@ -148,11 +153,30 @@ class Recall(Objective):
         return plan.report({"train_runtime": time.perf_counter() - began}, log, [])
 
 
+class Window(Recall):
+    """Trains nothing. It keeps full attention in the layers that need it, and gives the others a window."""
+
+    trains = False
+
+    def unused(self, stage: Stage) -> Set[str]:
+        return super().unused(stage) - {"window_params"} | stage.given & {"max_steps", "learning_rate"}
+
+    def extension(self, recipe: Recipe, config: BackboneConfig, length: int, prior: Recipe | None) -> Extension | None:
+        return Objective.extension(self, recipe, config, length, prior)
+
+    def check(self, recipe: Recipe, config: BackboneConfig) -> None:
+        window_stage.check(recipe, config)
+
+    def run(self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> StageReport:
+        return window_stage.run(plan, self.arguments(plan), tokenizer, data)
+
+
 OBJECTIVES = {
     "pretrain": Objective("pretrain"),
     "sft": Objective("sft"),
     "dpo": Dpo("dpo"),
     "recall": Recall("pretrain"),
+    "window": Window("pretrain"),
 }
 
 

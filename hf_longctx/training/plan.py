@@ -36,7 +36,8 @@ def plan_stages(stages: list[Stage], config: BackboneConfig, output: Path) -> li
         if unused := sorted(OBJECTIVES[stage.recipe.objective].unused(stage)):
             say_once(f"Stage {number} ({stage.recipe.objective}) does not use these settings: {', '.join(unused)}.")
         config = deepcopy(plans[-1].config)
-        record_run(config)  # the next stage finds this extension trained, which limits how it can be taken further
+        if OBJECTIVES[stage.recipe.objective].trains:
+            record_run(config)  # the next stage finds this extension trained, which limits how it can be taken further
     return plans
 
 
@@ -62,6 +63,7 @@ def _plan(stage: Stage, config: BackboneConfig, earlier: StagePlan | None) -> St
     length, original = recipe.max_length or config.context_length, earlier.original_length if earlier else None
     if extension := objective.extension(recipe, config, length, earlier.recipe if earlier else None):
         extend_context(config, **extension)
+    objective.check(recipe, config)
     if config.extension and not original:
         original = make_plan(config, config.context_length).length
     usual = min(length, original) if original and objective.keeps_original_length else length

@@ -24,7 +24,7 @@ class Recipe:
     method: str | None = _setting(None, "How to extend. Default: yarn, or for recall what suits the family.")
     method_params: dict | None = _setting(None, "The method's parameters, such as {rope_theta: 500000}.")
 
-    objective: str = _setting("sft", "pretrain (on every token), sft (on only the answers of chats), dpo or recall.")
+    objective: str = _setting("sft", "pretrain (on every token), sft (on answers only), dpo, recall or window.")
     dpo_params: dict | None = _setting(None, "Fields of TRL's DPOConfig, such as {beta: 0.1}.")
 
     data: list[str] | None = _setting(None, "Files, folders, Hub names, builtin:python, or {path: ..., weight: ...}.")
@@ -47,6 +47,8 @@ class Recipe:
     lora_also_train: list[str] | None = _setting(None, "What to train in full beside LoRA: norms, embeddings.")
 
     resume: bool = _setting(False, "Go on with the run in output_dir, from its last whole checkpoint.")
+
+    window_params: dict | None = _setting(None, "For a window stage: arguments of window_layers, such as {keep: 0.25}.")
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.architecture is None):

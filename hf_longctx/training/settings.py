@@ -20,7 +20,7 @@ from hf_longctx.training.objectives import OBJECTIVES
 from hf_longctx.training.recipe import Recipe, Stage
 from hf_longctx.training.resume import stored_stages
 
-_MAPPINGS = ("architecture", "method_params", "columns", "dpo_params")
+_MAPPINGS = ("architecture", "method_params", "columns", "dpo_params", "window_params")
 _LENGTHS = ("max_length", "row_length", "chunk_size")
 _WHOLE_RUN = ("model", "architecture", "tokenizer", "output_dir", "resume")
 _SAME_IN_EACH_STAGE = re.compile(r"push_to_hub|hub_\w+|save_on_each_node")

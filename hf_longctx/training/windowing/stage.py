@@ -1,0 +1,46 @@
+"""The `window` stage of a recipe."""
+
+import time
+
+from transformers import PreTrainedTokenizerBase, TrainingArguments
+
+from hf_longctx.checkpoints.output import save
+from hf_longctx.messages import check_known, logger
+from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.extension import Fields, set_extension
+from hf_longctx.training.lengths import read_length
+from hf_longctx.training.recall.text import Texts
+from hf_longctx.training.recipe import Recipe
+from hf_longctx.training.stage import StagePlan, StageReport
+from hf_longctx.training.stage_data import StageData
+from hf_longctx.training.windowing.choose import plan_windows, window_layers
+
+_PARAMETERS = ("keep", "window", "sinks", "original_rope", "length", "samples")
+
+
+def check(recipe: Recipe, config: BackboneConfig) -> None:
+    plan_windows(config, **_parameters(recipe))
+
+
+def run(plan: StagePlan, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase, data: StageData) -> StageReport:
+    """The first rank does the stage alone."""
+    if not args.should_save:
+        return plan.report({}, [], [])
+    model, began = plan.load_model(args.device), time.perf_counter()
+    if plan.extension:
+        set_extension(model, **plan.extension)
+    parts = [part.with_format("numpy") for part in data.parts]
+    texts = Texts(parts, [source.weight for source in plan.sources if source.weight] or None)
+    found = window_layers(model, tokenizer, texts, seed=args.seed, **_parameters(plan.recipe))
+    logger.info(f"The layers that keep full attention are {', '.join(map(str, found['full_layers']))}.")
+    save(model, tokenizer, plan.folder, plan.length)
+    results = {"loss_before": found["loss_before"], "loss_after": found["loss_after"]}
+    results |= {"cache_share": found["cache_share"], "train_runtime": time.perf_counter() - began}
+    return plan.report(results, [], [])
+
+
+def _parameters(recipe: Recipe) -> Fields:
+    given = {name: value for name, value in (recipe.window_params or {}).items() if value is not None}
+    check_known("window parameter", given, _PARAMETERS)
+    lengths = [name for name in ("window", "length") if isinstance(given.get(name), str)]  # such as 1k
+    return given | {name: read_length(given[name], recipe.model) for name in lengths}
