@@ -43,7 +43,9 @@ class Recipe:
 
     lora_rank: int = _setting(0, "The rank of LoRA; 0 trains every weight.")
     lora_alpha: float | None = _setting(None, "Default: twice the rank.")
-    lora_targets: list[str] | None = _setting(None, "Layers to adapt. Default: every linear layer but the head.")
+    lora_targets: list[str] | None = _setting(
+        None, "Layers to adapt. Default: all linear layers and experts, but not the head."
+    )
     lora_also_train: list[str] | None = _setting(None, "What to train in full beside LoRA: norms, embeddings.")
 
     resume: bool = _setting(False, "Go on with the run in output_dir, from its last whole checkpoint.")
