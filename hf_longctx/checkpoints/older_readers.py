@@ -39,7 +39,7 @@ def _restate_config(config: Fields) -> None:
 
 
 def _older_rope(parameters: Fields) -> Fields:
-    older, scaling = {}, dict(full_attention_rope(parameters))
+    older, scaling = Fields(), dict(full_attention_rope(parameters))
     for name in ("rope_theta", "partial_rotary_factor"):
         if name in scaling:
             older[name] = scaling.pop(name)

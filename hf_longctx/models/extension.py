@@ -350,7 +350,7 @@ def unscaled_length(config: BackboneConfig) -> int:
     rope, limit = full_attention_rope(original["rope_parameters"]), original["max_position_embeddings"]
     if rope["rope_type"] == "linear":
         limit = round(limit / rope["factor"])
-    return rope.get("original_max_position_embeddings", limit)
+    return rope.get("original_max_position_embeddings") or limit
 
 
 def make_plan(config: BackboneConfig, max_length: int, length: int | None = None) -> Plan:

@@ -1,6 +1,7 @@
 """What a decoder costs as its stock class. It has no specs, so this reads its modules and its config."""
 
 import re
+from dataclasses import replace
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -26,7 +27,7 @@ def stock_step(model: PreTrainedModel, path: str, name: str, module: nn.Module, 
         index = min(int(layer[1]), config.num_hidden_layers - 1)
         heads, reach = config.of_layer(index).num_attention_heads, config.window_of(index) or length
         scores = Step.scores("self", heads, config.head_size(index), length, length, reach)
-        return Step(**vars(scores) | {"name": f"{name}.scores"})
+        return replace(scores, name=f"{name}.scores")
     if name.endswith("experts") and matrices:
         used = _experts_per_token(model) * sum(p[0].numel() for p in matrices if p.ndim == 3)
         return Step.per_token(name, "MLP", length, config.hidden_size, used)

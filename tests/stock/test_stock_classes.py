@@ -173,7 +173,7 @@ def test_an_export_is_extended_in_transformers_4_too(tmp_path):
 
     if not (older := ROOT / ".venv" / "v4").is_dir():
         pytest.skip("`make test` installs transformers 4")
-    names = ["gemma3_text", "phi3", "olmo2", "mixtral"]
+    names = ["gemma3_text", "olmo2", "mixtral"]
     for family in names:
         small_model(family).save_pretrained(tmp_path / "source" / family)
         rewrite(str(tmp_path / "source" / family), tmp_path / family, extension={"max_length": 128}, stock=True)

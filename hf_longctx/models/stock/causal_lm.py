@@ -24,7 +24,7 @@ from hf_longctx.ops.logprobs import IGNORE, Finish, token_logprobs
 from hf_longctx.segments import read_layout
 
 if TYPE_CHECKING:
-    _Model = PreTrainedModel
+    from transformers import PreTrainedModel as _Model
 else:
     _Model = object
 

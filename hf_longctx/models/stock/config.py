@@ -11,7 +11,7 @@ from hf_longctx.models.config import FORMAT_VERSION
 from hf_longctx.models.stock.subclass import subclass
 
 if TYPE_CHECKING:
-    _Config = PreTrainedConfig
+    from transformers import PreTrainedConfig as _Config
 else:
     _Config = object
 

@@ -26,6 +26,8 @@ def adopt_and_probe(model: PreTrainedModel) -> StockCausalLM:
     except (ValueError, TypeError, AttributeError, IndexError, KeyError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
+        if attention.Visible.__name__ in str(error):
+            raise refusal(model.config.model_type, "its attention needs a mask of size length × length") from error
         cause = " ".join(str(error).split())[:160].rstrip(".")
         raise refusal(model.config.model_type, f"a short pass failed ({cause})") from error
     if fault:

@@ -50,7 +50,7 @@ def _settings(decoder: PreTrainedModel) -> tuple[object, ...]:
 
 
 @torch.compiler.disable
-def _rotate_by_document(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any], output: Any) -> Any:
+def _rotate_by_document(module: Any, args: tuple[object, ...], kwargs: dict[str, Any], output: Any) -> Any:
     """Give each document the frequencies of its own length. The stock module takes those of the batch's longest."""
     given, config = by_name(module.forward, args, kwargs), module.config
     positions = given["position_ids"]

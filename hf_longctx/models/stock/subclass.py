@@ -1,12 +1,12 @@
 """Adds our methods to one object of a stock class, and leaves the class itself as it is."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+_MADE: dict[tuple[type, ...], type] = {}
 
-@functools.cache
+
 def subclass(stock: type, bases: tuple[type, ...], members: Callable[[type], dict[str, object]]) -> type:
     """Make a class of `bases`, which include `stock`. It takes the stock name, by which transformers finds a class."""
 
@@ -14,7 +14,9 @@ def subclass(stock: type, bases: tuple[type, ...], members: Callable[[type], dic
         return _empty, (stock, bases, members), vars(self)
 
     common = {"__module__": stock.__module__, "__doc__": stock.__doc__, "__reduce_ex__": reduce, "stock_class": stock}
-    return type(stock.__name__, bases, common | members(stock))
+    if bases not in _MADE:
+        _MADE[bases] = type(stock.__name__, bases, common | members(stock))
+    return _MADE[bases]
 
 
 def _empty(stock: type, bases: tuple[type, ...], members: Callable[[type], dict[str, object]]) -> object:
