@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-ON_OLDEST := models checkpoints training evaluation hub compatibility
+ON_OLDEST := models checkpoints training evaluation hub stock compatibility
 
 .PHONY: quickstart test test-slow test-oldest lint
 

@@ -19,6 +19,7 @@ from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import CHANGED_FIELDS, as_trained, set_extension
 from hf_longctx.models.publishing import NO_HISTORY, extension_of
+from hf_longctx.models.stock.config import StockConfig, needs_our_backbone
 from hf_longctx.models.windows import windows_lifted
 from hf_longctx.training.recall.episodes import Episode
 from hf_longctx.training.recall.extension import recall_extension
@@ -92,6 +93,8 @@ def train_recall(
 def _check(model: CausalLM, steps: int, learning_rate: float) -> None:
     if hasattr(model, "peft_config"):
         raise InputError("This model has an adapter. Merge it first, with merge_and_unload().")
+    if isinstance(model.config, StockConfig):
+        raise needs_our_backbone("Recall training", model.config)
     if not isinstance(model, CausalLM):
         raise InputError(f"train_recall cannot change a {type(model).__name__}. Convert it with from_checkpoint.")
     if getattr(model.config, "quantization_config", None):
