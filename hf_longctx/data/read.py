@@ -130,7 +130,8 @@ def _document(path: Path) -> Iterator[Record]:
         yield str(path), error
         return
     text, blank = "\n\n".join(filter(None, pages)), pages.count("")
-    note = f"{blank:,} pages of {path.name} hold no text, and may be scans" if blank and text else ""
+    note = f"{blank:,} pages of {path.name} hold no text, and may be scans" if blank else ""
+    note = note if text else f"{path.name} holds no text"
     yield str(path), InputError(_TOO_LONG) if len(text) > MOST_CHARACTERS else NotedText(text, note)
 
 

@@ -66,6 +66,30 @@ def test_each_format_gives_its_text_to_training_and_to_generate(papers):
     assert as_source(Path("papers")).whole_text() == "\n\n".join(texts("papers"))
 
 
+@pytest.mark.parametrize("stored", [0, 90, 180, 270])
+@pytest.mark.parametrize("shown", [0, 90, 180, 270])
+def test_the_lines_of_a_turned_page_keep_their_order_and_their_ends(stored, shown, papers):
+    import pypdfium2
+
+    write_pdf("plain.pdf", ["The first line) Tj 0 -14 Td (and the second) Tj 0 -14 Td (and the last"])
+    with pypdfium2.PdfDocument("plain.pdf") as pdf:
+        page = pdf[0]
+        for part in page.get_objects():
+            part.transform(pypdfium2.PdfMatrix().rotate(stored).translate(300, 300))
+        page.set_mediabox(0, 0, 600, 600)
+        page.set_rotation(shown)
+        page.gen_content()
+        pdf.save("turned.pdf")
+    assert texts("turned.pdf") == ["The first line\nand the second\nand the last"]
+
+
+def test_only_its_description_is_left_of_a_picture(papers, caplog):
+    Path("chart.html").write_text('<p>See <img alt="the chart" src="data:image/png;base64,AAAA"> here.</p>')
+    Path("scan.html").write_text('<img src="data:image/png;base64,AAAA">')
+    assert texts("chart.html") == ["See the chart here."]
+    assert as_source("scan.html").whole_text() == "" and "scan.html holds no text" in caplog.text
+
+
 def test_a_faulty_document_gets_one_line_or_is_skipped(papers, cli):
     keys = b"/O<%s>/U<%s>" % (b"11" * 32, b"22" * 32)
     write_pdf("papers/locked.pdf", trailer=b"/ID[<00><00>]/Encrypt<</Filter/Standard/V 1/R 2/P -4%s>>" % keys)
@@ -73,13 +97,14 @@ def test_a_faulty_document_gets_one_line_or_is_skipped(papers, cli):
     Path("papers/locked.docx").write_bytes(bytes.fromhex("d0cf11e0a1b11ae1") + bytes(504))
     Path("papers/cut.pdf").write_bytes(Path("papers/a.PDF").read_bytes()[:200])
     Path("papers/cut.docx").write_bytes(Path("papers/b.docx").read_bytes()[:200])
-    causes = {"locked": "has a password", "scan": "run OCR", "cut": "not a whole"}
+    write_pdf("papers/misnamed.html")
+    causes = {"locked": "has a password", "scan": "run OCR", "cut": "not a whole", "misnamed": "but a PDF"}
     for path in (path for path in Path("papers").iterdir() if path.stem in causes):
         for line in (f"data inspect {path} --tokenizer llama", f"generate llama --file {path}"):
             message = cli(line, fails=True)
             assert str(path) in message and causes[path.stem] in message
     found = cli("data inspect papers --tokenizer llama --skip-bad-rows --json")
-    assert (found["documents"], found["left_out"]["bad"]) == (5, 5)
+    assert (found["documents"], found["left_out"]["bad"]) == (5, 6)
 
 
 def test_scanned_pages_are_counted_on_every_load(papers, caplog):
