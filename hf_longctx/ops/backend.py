@@ -7,6 +7,7 @@ import torch
 
 Backend = Literal["triton", "cpu", "torch", "reference"]
 
+WITHOUT_TRITON = ("delta_rule",)
 _HAS_TRITON = find_spec("triton") is not None
 
 
@@ -22,6 +23,8 @@ def choose(device: torch.device, dtype: torch.dtype, op: str = "") -> Choice:
         return Choice("cpu", "the input is on the CPU")
     if device.type != "cuda":
         return Choice("torch", f"there are no kernels for {device.type} devices")
+    if op in WITHOUT_TRITON:
+        return Choice("torch", "the gated delta rule has a kernel for CPUs only")
     if torch.version.hip:
         return Choice("torch", "the Triton kernels are for NVIDIA GPUs")
     if not _HAS_TRITON:

@@ -16,6 +16,8 @@ from hf_longctx.ops.attention.reference import reference as attention_reference
 from hf_longctx.ops.backend import Backend
 from hf_longctx.ops.causal_conv.op import causal_conv
 from hf_longctx.ops.causal_conv.reference import ConvArgs
+from hf_longctx.ops.delta_rule.op import delta_rule
+from hf_longctx.ops.delta_rule.reference import DeltaArgs
 from hf_longctx.ops.logprobs import IGNORE, token_logprobs
 from hf_longctx.ops.selective_scan.op import selective_scan
 from hf_longctx.ops.selective_scan.reference import ScanArgs
@@ -39,7 +41,7 @@ class Sampler:
     device: str | torch.device = "cpu"
     dtype: torch.dtype = torch.float32  # of what comes per token; parameters and states are float32
     seed: int = 0
-    heads: int = 2  # of SSD, and of attention's queries, per group
+    heads: int = 2  # of SSD, the delta rule and attention's queries, per group
 
     def __post_init__(self) -> None:
         self._random = torch.Generator().manual_seed(self.seed)
@@ -74,6 +76,13 @@ class Sampler:
         state = self.normal(self.batch, heads, self.width, self.size)
         return SSDArgs(self.tokens(heads, self.width), dt, A, B, C, self.normal(heads), state, self.starts())
 
+    def delta_rule(self) -> DeltaArgs:
+        heads = self.heads * self.groups
+        q, k = (self.tokens(self.groups, self.size) for _ in range(2))
+        g, beta = -F.softplus(self.tokens(heads).float() - 3), self.tokens(heads).sigmoid()
+        state = self.normal(self.batch, heads, self.size, self.width)
+        return DeltaArgs(self.tokens(heads, self.width), q, k, g, beta, state, self.starts())
+
     def causal_conv(self) -> ConvArgs:
         state = self.normal(self.batch, self.size - 1, self.channels).to(self.dtype)
         lengths = torch.randint(self.length + 1, (self.batch,), generator=self._random).to(self.device)
@@ -88,14 +97,16 @@ class Sampler:
 
 
 OPS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
-    op.__name__: op for op in (selective_scan, ssd, causal_conv, add_norm)
+    op.__name__: op for op in (selective_scan, ssd, delta_rule, causal_conv, add_norm)
 }
 
 
-# The sizes of Mamba-130m, Mamba2-130m and SmolLM2-135M, for a Sampler. A GPU compiles other tiles for small ones.
+# The sizes of Mamba-130m, Mamba2-130m and SmolLM2-135M, and the heads of Qwen3.5, for a Sampler.
+# A GPU compiles other tiles for small ones.
 REAL_SIZES: dict[str, dict[str, Any]] = {
     "selective_scan": {"groups": 1, "width": 1536, "size": 16},
     "ssd": {"groups": 1, "heads": 24, "width": 64, "size": 128},
+    "delta_rule": {"groups": 2, "heads": 2, "width": 128, "size": 128},
     "causal_conv": {"groups": 1, "width": 1792, "size": 4},
     "add_norm": {"groups": 1, "width": 768},
     "attention": {"groups": 3, "heads": 3, "width": 64},

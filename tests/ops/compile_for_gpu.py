@@ -17,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hf_longctx.ops.backend import WITHOUT_TRITON
 from hf_longctx.ops.check import OPS, REAL_SIZES, Sampler
 from hf_longctx.ops.gpu import softmax
 
@@ -48,7 +49,8 @@ def sample(name, dtype, length=600, **sizes):
 def cases(architecture):
     """The cards before sm_90 compile the same source, so one type is enough for them."""
     half = torch.bfloat16 if architecture >= 80 else torch.float16
-    for name in OPS:
+    names = [name for name in OPS if name not in WITHOUT_TRITON]
+    for name in names:
         if name != "ssd" or architecture >= 80:
             yield name, "half", run_op, sample(name, half)
     yield "loss", "half", run_loss, half
@@ -57,7 +59,7 @@ def cases(architecture):
         yield "ssd", "half, state of 256", run_op, sample("ssd", half, size=256)
         yield "ssd", "float32, state of 256", run_op, sample("ssd", torch.float32, size=256)
         yield "selective_scan", "complex", run_op, Sampler(length=200).selective_scan(torch.complex64)
-        for name in OPS:
+        for name in names:
             args = getattr(Sampler(dtype=torch.float16), name)()
             yield name, "odd sizes, no options", run_op, args._replace(**args._field_defaults)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks import interpreter
+from hf_longctx.ops.backend import WITHOUT_TRITON
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -17,6 +18,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(params=["cpu", "torch", "triton"])
 def backend(request, monkeypatch):
+    if request.param == "triton" and request.node.callspec.params.get("name") in WITHOUT_TRITON:
+        pytest.skip("this op has no Triton kernel")
     if request.param == "cpu":
         pytest.importorskip("numba")
     if request.param == "triton" and not find_spec("triton"):

@@ -6,8 +6,8 @@ import torch
 from hf_longctx.ops.check import OPS, TOLERANCE, Sampler, errors
 from tests.helpers import close
 
-RECURRENT = ["selective_scan", "ssd", "causal_conv"]
-PER_TOKEN = {"u", "delta", "z", "x", "dt", "B", "C", "starts"}
+RECURRENT = ["selective_scan", "ssd", "delta_rule", "causal_conv"]
+PER_TOKEN = {"u", "delta", "z", "x", "dt", "B", "C", "q", "k", "v", "g", "beta", "starts"}
 
 
 def holds(name, args, backend, **options):
@@ -51,7 +51,7 @@ def test_awkward_lengths(name, length, backend, device):
 
 @pytest.mark.parametrize("name", OPS)
 def test_sizes_above_one_tile(name, backend, device):
-    size = {"ssd": 70, "causal_conv": 4}.get(name, 2)
+    size = {"ssd": 70, "delta_rule": 70, "causal_conv": 4}.get(name, 2)
     holds(name, sample(name, device, batch=1, groups=1, length=40, width=83, size=size), backend)
 
 
@@ -87,6 +87,15 @@ def test_a_state_that_lasts_through_many_spans(name, backend, device):
     args = sample(name, device, batch=1, groups=1, length=length, width=4, size=1)
     starts = torch.arange(length, device=device)[None] == length - 24
     holds(name, args._replace(A=args.A / 100, starts=starts), backend)
+
+
+@pytest.mark.parametrize("rates", [(1e-2, 1e-2), (1e-3, 1e3)], ids=["slow", "slow after fast"])
+@pytest.mark.parametrize("name", ["delta_rule"])
+def test_the_delta_rule_over_many_chunks(name, rates, backend, device):
+    args = sample(name, device, batch=1, groups=1, length=1100, width=4, size=6)
+    position = torch.arange(1100, device=device)[None]
+    g = args.g * torch.where(position % 50 == 3, rates[1], rates[0])[..., None]
+    holds(name, args._replace(g=g, starts=position == 1076), backend)
 
 
 def test_heads_that_programs_share_unevenly(backend, device):

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from hf_longctx.ops.cpu.arrays import Array, Arrays, absent, array, empty, like, spans, tensor
+from hf_longctx.ops.cpu.chunks import read_chunk, scale_rows, transpose
 from hf_longctx.ops.cpu.launch import Kernel, threads_for
 from hf_longctx.ops.cpu.maths import LOG2E, add_to, exp2, helper, matmul, scratch
 from hf_longctx.ops.cpu.simd import LANES, at_most, item, load, prefetch, store, total, vector
@@ -72,31 +73,6 @@ def _unpadded(state: Array, a: Arrays) -> Tensor:
 
 
 @helper
-def _read(rows: Array, b: int, begin: int, column: int, out: Array) -> None:
-    """One head's or group's rows of a chunk. The next head's are asked for meanwhile."""
-    for t in range(Q):
-        for p in range(0, rows.shape[3], LANES):
-            count = min(LANES, rows.shape[3] - p)
-            prefetch(rows, (b, begin + t, column + 1, p))
-            store(out, (t, p), count, load(rows, (b, begin + t, column, p), count if begin + t < rows.shape[1] else 0))
-
-
-@helper
-def _transpose(x: Array, out: Array) -> None:
-    for i in range(0, x.shape[0], 4):
-        for j in range(x.shape[1]):
-            for k in range(4):
-                out[j, i + k] = x[i + k, j]
-
-
-@helper
-def _scale_rows(x: Array, factors: Array, row: int, out: Array) -> None:
-    for t in range(Q):
-        for p in range(0, x.shape[1], LANES):
-            store(out, (t, p), LANES, load(x, (t, p), LANES) * item(factors, (row, t)))
-
-
-@helper
 def _reach(starts: Array, b: int, begin: int, mask: Array) -> int:
     """mask[t, s] ← 1 if token t sees token s. Returns how many tokens still see the entering state."""
     first, open_tokens = 0, Q
@@ -146,20 +122,20 @@ def _forward(worker: int, workers: int, a: Arrays, ranges: Array, y: Array, stat
         group = ranges[span, 0] * B_rows.shape[2] // heads
         for begin in range(0, length, Q):
             open_tokens = _reach(starts, b, begin, mask)
-            _read(B_rows, b, begin, group, B)
-            _transpose(B, B_T)
+            read_chunk(B_rows, b, begin, group, B)
+            transpose(B, B_T)
             if y.size:
-                _read(C_rows, b, begin, group, C)
+                read_chunk(C_rows, b, begin, group, C)
                 matmul(G, 0.0, C, B_T)
             for head in range(ranges[span, 0], ranges[span, 1]):
                 H = state[b, head]
                 _factors(dt[b, begin : begin + Q, head], A[head], mask, open_tokens, factors)
-                _read(x, b, begin, head, inputs)
-                _scale_rows(inputs, factors, _DT, X)
+                read_chunk(x, b, begin, head, inputs)
+                scale_rows(inputs, factors, _DT, X)
                 if y.size:
                     _decay(factors, mask, G, decay, weights)
                     matmul(Y, 0.0, C, H)
-                    _scale_rows(Y, factors, _ENTERING, Y)
+                    scale_rows(Y, factors, _ENTERING, Y)
                     matmul(Y, 1.0, weights, X)
                     for t in range(min(Q, length - begin)):
                         for p in range(0, width, LANES):
@@ -170,7 +146,7 @@ def _forward(worker: int, workers: int, a: Arrays, ranges: Array, y: Array, stat
                     for n in range(N):
                         for p in range(0, P, LANES):
                             store(states, (b, begin // Q, head, n, p), LANES, load(H, (n, p), LANES))
-                _scale_rows(X, factors, _LEAVING, X)
+                scale_rows(X, factors, _LEAVING, X)
                 matmul(H, np.float64(factors[_ENTERING, Q - 1]), B_T, X)
 
 
@@ -212,21 +188,21 @@ def _backward(
         group = ranges[span, 0] * B_rows.shape[2] // heads
         for begin in range((length - 1) // Q * Q, -1, -Q):
             steps, open_tokens = min(Q, length - begin), _reach(starts, b, begin, mask)
-            _read(B_rows, b, begin, group, B)
-            _read(C_rows, b, begin, group, C)
-            _transpose(B, B_T)
-            _transpose(C, C_T)
+            read_chunk(B_rows, b, begin, group, B)
+            read_chunk(C_rows, b, begin, group, C)
+            transpose(B, B_T)
+            transpose(C, C_T)
             matmul(G, 0.0, C, B_T)
             d_G[:], d_B_T[:], d_C_T[:] = 0, 0, 0
             for head in range(ranges[span, 0], ranges[span, 1]):
                 H, d_H = states[b, begin // Q, head], adjoint[b, head]
                 _factors(dt[b, begin : begin + Q, head], A[head], mask, open_tokens, factors)
                 _decay(factors, mask, G, decay, weights)
-                _read(x, b, begin, head, inputs)
-                _read(d_y, b, begin, head, d_Y)
-                _scale_rows(inputs, factors, _DT, d_X)  # X, for now
-                _transpose(d_X, X_T)
-                _transpose(d_Y, d_Y_T)
+                read_chunk(x, b, begin, head, inputs)
+                read_chunk(d_y, b, begin, head, d_Y)
+                scale_rows(inputs, factors, _DT, d_X)  # X, for now
+                transpose(d_X, X_T)
+                transpose(d_Y, d_Y_T)
                 through = vector(0.0)  # ⟨H, dH'⟩
                 for n in range(N):
                     for p in range(0, P, LANES):
@@ -249,7 +225,7 @@ def _backward(
                 _through_state(product, factors, _LEAVING, B_T, d_B_T, dots)
 
                 matmul(d_X, 0.0, B, d_H)
-                _scale_rows(d_X, factors, _LEAVING, d_X)
+                scale_rows(d_X, factors, _LEAVING, d_X)
                 matmul(d_X, 1.0, weights.T, d_Y)
                 d_log = np.float64(total(through) * factors[_ENTERING, Q - 1])
                 for t in range(steps):
@@ -273,11 +249,11 @@ def _backward(
                 per_head[0, b, head] += d_rate
                 per_head[1, b, head] += total(d_skip)
 
-                _scale_rows(d_Y, factors, _ENTERING, d_Y)
+                scale_rows(d_Y, factors, _ENTERING, d_Y)
                 matmul(d_H, np.float64(factors[_ENTERING, Q - 1]), C_T, d_Y)
 
             matmul(d_B_T, 1.0, C_T, d_G)
-            _transpose(d_G, square)
+            transpose(d_G, square)
             matmul(d_C_T, 1.0, B_T, square)
             for t in range(steps):
                 for n in range(per_step.shape[4]):
