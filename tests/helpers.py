@@ -39,6 +39,23 @@ KINDS = {
         "attention_conv_kernel": 3,
         "tie_word_embeddings": True,
     },
+    # The other mixers, with experts in some layers.
+    "medley": {
+        "mixers": ["deltanet", "none", "parallel", "short_conv"],
+        "norm_type": "offset_rms",
+        "attention_gate": True,
+        "qk_norm": True,
+        "mlp_layers": [2],
+        "delta_key_heads": 1,
+        "delta_value_heads": 3,
+        "delta_key_dim": 5,
+        "delta_value_dim": 7,
+        "num_experts": 4,
+        "expert_layers": [0, 1],
+        "expert_size": 12,
+        "shared_expert_size": 10,
+        "balance_experts": False,  # that loss belongs to the batch, so a document alone has another
+    },
 }
 # A decoder under each method that changes more than the frequencies.
 EXTENDED = ["dynamic", "longrope", "sliding_window", "lm_infinite", "self_extend"]
@@ -65,12 +82,20 @@ def jitter(model):
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter) + 2 * name.endswith(("dt_bias", "dt_proj.bias"))
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "choice_bias")):
+                buffer += 0.2 * torch.randn_like(buffer)
     return model.eval()
 
 
 _STOCK_DECODER = _SIZES | _ATTENTION | {"num_hidden_layers": 3, "rms_norm_eps": 1e-4}
 _STOCK_MAMBA = _SIZES | {"num_hidden_layers": 2, "state_size": 5, "conv_kernel": 3, "use_bias": True}
 _STOCK_MAMBA2 = {"mamba_n_heads": 6, "mamba_d_state": 7, "mamba_chunk_size": 16, "mamba_n_groups": 1}
+_STOCK_DELTA = _STOCK_DECODER | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_STOCK_DELTA |= {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_STOCK_DELTA |= {"linear_key_head_dim": 5, "linear_value_head_dim": 7}
+_STOCK_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+_STOCK_EXPERTS |= {"shared_expert_intermediate_size": 10}
 STOCK = {
     "llama": _STOCK_DECODER | {"head_dim": 10, "attention_bias": True, "mlp_bias": True, "rope_theta": 500.0},
     "mistral": _STOCK_DECODER | {"sliding_window": 7, "hidden_act": "gelu"},
@@ -87,6 +112,22 @@ STOCK = {
     | {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_local_experts": 0}
     | {"shared_intermediate_size": 44, "embedding_multiplier": 3.0, "residual_multiplier": 0.6}
     | {"logits_scaling": 7.0, "attention_multiplier": 0.2},
+    "qwen3_5_text": _STOCK_DELTA,
+    "qwen3_5_moe_text": _STOCK_DELTA | _STOCK_EXPERTS,
+    "qwen3_next": _STOCK_DELTA | _STOCK_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "nemotron_h": _SIZES
+    | _ATTENTION
+    | {"hybrid_override_pattern": "M-*EME", "head_dim": 10, "mamba_num_heads": 4, "mamba_head_dim": 11, "n_groups": 2}
+    | {"ssm_state_size": 7, "chunk_size": 16, "n_routed_experts": 5, "moe_intermediate_size": 12}
+    | {"moe_shared_expert_intermediate_size": 10, "routed_scaling_factor": 2.5},
+    "falcon_h1": _STOCK_DECODER
+    | _STOCK_MAMBA2
+    | {"mamba_d_ssm": 30, "mamba_rms_norm": True, "mamba_norm_before_gate": False, "key_multiplier": 0.7}
+    | {"embedding_multiplier": 3.0, "lm_head_multiplier": 0.4, "mlp_multipliers": [0.8, 0.3]}
+    | {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.3}
+    | {"ssm_out_multiplier": 0.6, "ssm_multipliers": [0.4, 0.9, 0.7, 1.5, 1.1]},
+    "falcon_mamba": _STOCK_MAMBA | {"time_step_rank": 4, "mixer_rms_eps": 1e-3},
+    "lfm2": _SIZES | _ATTENTION | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 8},
 }
 
 

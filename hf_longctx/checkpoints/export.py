@@ -9,6 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from hf_longctx.checkpoints.families import FAMILIES
+from hf_longctx.checkpoints.families.experts import routed_layers
 from hf_longctx.checkpoints.families.family import Family, Fields
 from hf_longctx.checkpoints.load import weights_of
 from hf_longctx.checkpoints.stock import with_weights
@@ -16,6 +17,7 @@ from hf_longctx.layers.block import FEED_FORWARDS, MIXERS
 from hf_longctx.messages import InputError
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.internals import save_as_published
 from hf_longctx.models.stock.causal_lm import StockCausalLM
 from hf_longctx.models.stock.config import plain_config
 
@@ -45,7 +47,9 @@ def to_stock(model: CausalLM, *, copy: bool = True) -> PreTrainedModel:
     for name, parts in family.weights(model.config).items():
         if tensors := [ours.pop(part) for part in parts if part in ours]:  # a tied head is absent
             theirs[name] = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-    return with_weights(config, theirs, model, **options)
+    stock = with_weights(config, theirs, model, **options)
+    save_as_published(stock)
+    return stock
 
 
 def stock_config(ours: BackboneConfig) -> tuple[Family, PreTrainedConfig]:
@@ -86,7 +90,7 @@ def _meaning(config: BackboneConfig) -> Fields:
     layers = config.layer_specs()
     parts = [part for layer in layers for part in (layer, layer.mixer, layer.feed_forward) if part]
     unused = _field_names(*MIXERS.values(), *FEED_FORWARDS.values()) - _field_names(*map(type, parts))
-    unused |= {"window_layers", "mlp_layers"}  # each has several spellings, so they are compared by layer below
+    unused |= {"window_layers", "mlp_layers", "expert_layers"}  # each has several spellings, so they go by layer below
     if not (attending := [i for i, layer in enumerate(layers) if layer.mixer.attends]):
         unused |= _ONLY_WITH_ATTENTION
     if config.dtype in (None, torch.float32):
@@ -94,6 +98,7 @@ def _meaning(config: BackboneConfig) -> Fields:
     fields = {name: getattr(config, name) for name in _field_names(type(config))}
     fields["attention_scale"] = config.attention_pattern(0).scale
     fields["layers with an MLP"] = [i for i, layer in enumerate(layers) if layer.feed_forward]
+    fields["layers with experts"] = routed_layers(config)
     fields["sliding_window layers"] = [i for i in attending if config.attention_pattern(i).window]
     fields["rope_parameters"] = {"partial_rotary_factor": 1.0} | config.rope if config.uses_rope else None
     if not config.uses_rope or config.window_rope == config.rope:

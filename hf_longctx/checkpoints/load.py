@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
 from hf_longctx.checkpoints import adapter, files
-from hf_longctx.checkpoints.families import FAMILIES, convert_config, mamba_ssm
+from hf_longctx.checkpoints.families import convert_config, mamba_ssm, reads
 from hf_longctx.checkpoints.families.family import Family, Fields
 from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.stock import adopt_copy, load_complete, load_stock, stock_config_of
@@ -81,7 +81,7 @@ def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool =
 
 
 def _has_form(model_type: object) -> bool:
-    return model_type in FAMILIES or model_type in CONFIGS
+    return reads(model_type) or model_type in CONFIGS
 
 
 def _with_adapter(base: str, source: str, hub: files.HubOptions, options: Fields) -> CausalLM:
@@ -135,6 +135,7 @@ def _devices(weights: dict[str, Tensor]) -> set[torch.device]:
 def _our_weights(family: Family, config: BackboneConfig, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rename and split their weights, as views. Every weight must be there, have the right shape, and be used."""
     expected, ours = family.weights(config), dict[str, Tensor]()
+    theirs = family.tidy(theirs)
     embedding = next(iter(expected))
     aliases = {name.split(".", 1)[1]: name for name in expected if name != "lm_head.weight"}  # saved without a head
     aliases |= family.aliases

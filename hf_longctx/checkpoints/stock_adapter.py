@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_longctx.checkpoints import files
-from hf_longctx.checkpoints.families import FAMILIES
+from hf_longctx.checkpoints.families import FAMILIES, reads
 from hf_longctx.checkpoints.families.family import Fields
 from hf_longctx.checkpoints.output import write_json
 from hf_longctx.hub.folder import read_json
@@ -27,24 +27,29 @@ if TYPE_CHECKING:
 
 PREFIX = "base_model.model."  # of each key in peft's files
 _INSIDE_PEFT = re.compile(r"\.(base_layer|original_module|modules_to_save|lora_\w+)\b")
-_NOT_REWRITTEN = ("use_dora", "lora_bias", "exclude_modules", "target_parameters", "trainable_token_indices")
+_NOT_REWRITTEN = ("use_dora", "lora_bias", "exclude_modules", "trainable_token_indices")
 
 
 def stock_modules(model: PreTrainedModel) -> dict[str, list[str]]:
     """Each module of the stock model that `model` came from, with the modules of ours that it holds."""
     modules = defaultdict(list)
     if family := FAMILIES.get(getattr(model.config, "source_family", "")):
-        weights = (name for name, _ in model.named_parameters(remove_duplicate=False) if name.endswith(".weight"))
-        for name in dict.fromkeys(_INSIDE_PEFT.split(name.removesuffix(".weight"))[0] for name in weights):
+        parameters = model.named_parameters(remove_duplicate=False)
+        weights = (name for name, _ in parameters if name.endswith(".weight") or ".experts." in name)
+        for name in dict.fromkeys(_INSIDE_PEFT.split(name.rpartition(".")[0])[0] for name in weights):
             modules[family.their_name(f"{name}.", model.config).removesuffix(".")].append(name)
     return dict(modules)
 
 
 def key_mapping(model: PreTrainedModel) -> dict[str, str]:
-    """peft's `key_mapping` from stock module names to ours, as patterns that hold for every layer."""
-    layer = re.compile(r"(?<=layers\.)\d+")
+    """peft's `key_mapping` from stock module names to ours. Layers share a pattern, unless their names differ."""
+    layer, patterns = re.compile(r"(?<=layers\.)\d+"), defaultdict[str, set[str]](set)
     renamed = {theirs: ours[0] for theirs, ours in stock_modules(model).items() if len(ours) == 1 and theirs != ours[0]}
-    return {"^" + layer.sub(r"(\\d+)", old) + r"\.": layer.sub(r"\\1", new) + "." for old, new in renamed.items()}
+    for old, new in renamed.items():
+        patterns[layer.sub(r"(\\d+)", old)].add(layer.sub(r"\\1", new))
+    shared = {old: new.pop() for old, new in patterns.items() if len(new) == 1}
+    single = {old: new for old, new in renamed.items() if layer.sub(r"(\\d+)", old) not in shared}
+    return {rf"^{old}\.": f"{new}." for old, new in (shared | single).items()}
 
 
 def write_stock_form(adapted: "PeftModel", folder: Path, keep_ours: bool) -> None:
@@ -62,6 +67,10 @@ def write_stock_form(adapted: "PeftModel", folder: Path, keep_ours: bool) -> Non
 
     weights, stock = load_file(path), dict[str, Tensor]()
     targets, saved = set(config["target_modules"]), set(config["modules_to_save"] or ())
+    if model.config.num_experts:  # on a stock model, peft takes a bare "up_proj" for the experts' matrices too
+        bare = targets & {"gate_proj", "up_proj", "down_proj"}
+        mlps = (name.split(".")[-2:] for ours in modules.values() for name in ours if _leaf(name) in bare)
+        targets = targets - bare | set(map(".".join, mlps))
     for theirs, ours in modules.items():
         layers, parts = [model.get_submodule(name) for name in ours], [_tensors_of(name, weights) for name in ours]
         has_lora = any(key.startswith("lora_") for part in parts for key in part)
@@ -76,7 +85,7 @@ def write_stock_form(adapted: "PeftModel", folder: Path, keep_ours: bool) -> Non
             tensors = parts[0]
             if not keep_ours:
                 weights = {key: tensor for key, tensor in weights.items() if not key.startswith(f"{PREFIX}{ours[0]}.")}
-        if has_lora:
+        if has_lora and _leaf(theirs) != "experts":  # those are target_parameters, of the same names in both
             targets.add(_leaf(theirs) if targets & set(map(_leaf, ours)) else theirs)
         if hasattr(layers[0], "modules_to_save") and _leaf(theirs) not in saved and theirs != ours[0]:
             saved.add(theirs)
@@ -90,7 +99,7 @@ def write_stock_form(adapted: "PeftModel", folder: Path, keep_ours: bool) -> Non
 def _is_not_stock(base: str | None) -> bool:
     """Whether the base is known to be in our format or in mamba_ssm's."""
     try:
-        return bool(base) and files.read_config(str(base), {}).get("model_type") not in FAMILIES
+        return bool(base) and not reads(files.read_config(str(base), {}).get("model_type"))
     except InputError:  # it is out of reach
         return False
 
@@ -101,6 +110,8 @@ def _obstacle(config: Fields, to_merge: list[nn.Module]) -> str | None:
         return "it is not a LoRA with a list of targets"
     options = [name for name in _NOT_REWRITTEN if config.get(name)]
     options += [name for name in ("rank_pattern", "alpha_pattern") if any("." in key for key in config[name])]
+    if not all(name.startswith("experts.") for name in config.get("target_parameters") or ()):
+        options.append("target_parameters")
     if options:
         return f"it uses {options[0]}"
     if any(type(layer.weight) is not nn.Parameter for layer in to_merge if hasattr(layer, "lora_A")):

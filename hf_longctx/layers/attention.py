@@ -29,7 +29,9 @@ class AttentionSpec(MixerSpec):
     attention_bias: bool
     attention_output_bias: bool
     attention_conv_kernel: int
+    attention_gate: bool
     qk_norm: bool
+    norm_type: str
 
     def __post_init__(self) -> None:
         check_positive(self, "num_key_value_heads")
@@ -48,11 +50,11 @@ class AttentionSpec(MixerSpec):
         return shapes
 
     def activations(self, itemsize: int, on_cpu: bool) -> Activations:
-        heads = 3 * self.num_attention_heads + 2 * self.num_key_value_heads
+        heads = (7 if self.attention_gate else 3) * self.num_attention_heads + 2 * self.num_key_value_heads
         kept = (self.hidden_size + heads * self.head_dim) * itemsize
         return Activations(kept, kept + (4 * self.hidden_size if on_cpu and itemsize < 4 else 0))  # a float32 copy
 
-    def work(self, length: int) -> Step:
+    def work(self, length: int) -> Step | None:
         reach = self.pattern.window + self.pattern.sinks if self.pattern.window else length
         return Step.scores("self", self.num_attention_heads, self.head_dim, length, length, reach)
 
@@ -78,23 +80,27 @@ class Attention(Part):
         self.layer_idx, self.head_dim = spec.layer_idx, spec.head_dim
         self.query_heads, self.key_heads = spec.num_attention_heads, spec.num_key_value_heads
         queries, keys = self.query_heads * self.head_dim, self.key_heads * self.head_dim
-        self.q_proj = nn.Linear(spec.hidden_size, queries, bias=spec.attention_bias)
+        self.gated = spec.attention_gate  # each head's query is then followed by the gate of its output
+        self.q_proj = nn.Linear(spec.hidden_size, 2 * queries if self.gated else queries, bias=spec.attention_bias)
         self.k_proj = nn.Linear(spec.hidden_size, keys, bias=spec.attention_bias)
         self.v_proj = nn.Linear(spec.hidden_size, keys, bias=spec.attention_bias)
         self.o_proj = projection(queries, spec.hidden_size, spec.attention_output_bias, "output")
-        self.q_norm = Norm(self.head_dim, spec.norm_eps) if spec.qk_norm else None
-        self.k_norm = Norm(self.head_dim, spec.norm_eps) if spec.qk_norm else None
+        offset = spec.norm_type == "offset_rms"
+        self.q_norm = Norm(self.head_dim, spec.norm_eps, offset=offset) if spec.qk_norm else None
+        self.k_norm = Norm(self.head_dim, spec.norm_eps, offset=offset) if spec.qk_norm else None
         taps = spec.attention_conv_kernel
         self.conv1d = CausalConv(queries + 2 * keys, taps, bias=True, silu=False) if taps else None
 
     def forward(self, hidden: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
         segments, pattern, new_state = context.segments, context.pattern_of(self.layer_idx), {}
-        q, k, v = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
+        q, k, v, gate = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden), None
+        if self.gated:
+            q, gate = (half.flatten(2) for half in q.unflatten(2, (self.query_heads, -1)).chunk(2, -1))
         if self.conv1d is not None:
             mixed, new_state["conv"] = self.conv1d(torch.cat([q, k, v], -1), context, state.get("conv"))
             q, k, v = mixed.split([q.shape[-1], k.shape[-1], v.shape[-1]], -1)
         if context.attend is not None:
-            return self.o_proj(context.attend(self.layer_idx, q, k, v)), new_state
+            return self._output(context.attend(self.layer_idx, q, k, v), gate), new_state
         q, k, v = self.heads(q, self.q_norm), self.heads(k, self.k_norm), self.heads(v)
         q, k = self._rotate(q, k, context, pattern)
         if context.split is not None:
@@ -111,7 +117,10 @@ class Attention(Part):
         out = out.transpose(1, 2)
         if context.split is not None:
             out = context.split.by_tokens(out, self.query_heads)
-        return self.o_proj(out.flatten(2)), new_state
+        return self._output(out.flatten(2), gate), new_state
+
+    def _output(self, attended: Tensor, gate: Tensor | None) -> Tensor:
+        return self.o_proj(attended if gate is None else attended * gate.sigmoid())
 
     def heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         """(batch, length, heads · d) → (batch, length, heads, d)."""

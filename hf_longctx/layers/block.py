@@ -1,4 +1,4 @@
-"""One layer: a mixer and an optional feed-forward part, each normalised first and added to the residual stream."""
+"""One layer: a mixer, a feed-forward part or both, each normalised first and added to the residual stream."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,30 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_longctx.layers import tiles
 from hf_longctx.layers.attention import AttentionSpec
-from hf_longctx.layers.contract import Context, FeedForwardSpec, MixerSpec, State
+from hf_longctx.layers.contract import Context, FeedForwardSpec, MixerSpec, State, scaled
+from hf_longctx.layers.delta import DeltaSpec
+from hf_longctx.layers.experts import ExpertsSpec
 from hf_longctx.layers.mamba1 import Mamba1Spec
 from hf_longctx.layers.mamba2 import Mamba2Spec
-from hf_longctx.layers.mlp import GatedMLPSpec
+from hf_longctx.layers.mlp import MLPSpec
+from hf_longctx.layers.no_mixer import NoMixerSpec
 from hf_longctx.layers.norm import Norm
+from hf_longctx.layers.parallel import ParallelSpec
+from hf_longctx.layers.short_conv import ShortConvSpec
+from hf_longctx.messages import InputError
 
 # By their names in a config's `mixers`.
-MIXERS: dict[str, type[MixerSpec]] = {"attention": AttentionSpec, "mamba1": Mamba1Spec, "mamba2": Mamba2Spec}
+MIXERS: dict[str, type[MixerSpec]] = {
+    "attention": AttentionSpec,
+    "mamba1": Mamba1Spec,
+    "mamba2": Mamba2Spec,
+    "deltanet": DeltaSpec,
+    "short_conv": ShortConvSpec,
+    "parallel": ParallelSpec,
+    "none": NoMixerSpec,
+}
 # By the config field that turns each on. If a config sets several of these fields, the last one decides.
-FEED_FORWARDS: dict[str, type[FeedForwardSpec]] = {"intermediate_size": GatedMLPSpec}
+FEED_FORWARDS: dict[str, type[FeedForwardSpec]] = {"intermediate_size": MLPSpec, "num_experts": ExpertsSpec}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,36 +43,50 @@ class LayerSpec:
     norm_eps: float
     residual_multiplier: float
 
+    def __post_init__(self) -> None:
+        if isinstance(self.mixer, NoMixerSpec) and self.feed_forward is None:
+            raise InputError("A layer whose mixer is 'none' needs an MLP or experts.")
+
     def build_norm(self) -> Norm:
-        return Norm(self.hidden_size, self.norm_eps, center=self.norm_type == "layer")
+        kind = self.norm_type
+        return Norm(self.hidden_size, self.norm_eps, center=kind == "layer", offset=kind == "offset_rms")
 
 
 class Block(GradientCheckpointingLayer):
     def __init__(self, spec: LayerSpec) -> None:
         super().__init__()
         self.multiplier, self.feed_forward = spec.residual_multiplier, spec.feed_forward
-        self.mixer_norm, self.mixer = spec.build_norm(), spec.mixer.build()
+        mixer = spec.mixer.build()
+        self.mixes = mixer is not None
+        if mixer is not None:
+            self.mixer_norm, self.mixer = spec.build_norm(), mixer
         if spec.feed_forward is not None:
             self.mlp_norm, self.mlp = spec.build_norm(), spec.feed_forward.build()
 
     def forward(self, residual: Tensor, context: Context, state: State) -> tuple[Tensor, State, Tensor | None]:
-        """Returns the residual stream, the mixer's new state and the router's loss."""
-        branch, state = self.mixer(self.mixer_norm(residual)[0], context.to(residual.device), state)
+        """Returns the residual stream, the mixer's new state and the feed-forward part's routing."""
+        branch = None  # the mixer's, while it has not been added yet
+        if self.mixes:
+            branch, state = self.mixer(self.mixer_norm(residual)[0], context.to(residual.device), state)
+            branch = scaled(branch, self.multiplier)
         if self.feed_forward is None:
-            return residual + self._scale(branch), state, None
+            assert branch is not None
+            return residual + branch, state, None
+        if tokens := self._tile_tokens(self.feed_forward, residual if branch is None else branch):
+            parameters = [*self.mlp_norm.parameters(), *self.mlp.parameters()]
+            residual, branch = residual if branch is None else residual + branch, None
+            return tiles.add_in_tiles(self._mlp_branch, residual, parameters, tokens), state, None
+        hidden, residual = self.mlp_norm(residual) if branch is None else self.mlp_norm(branch, residual)
+        branch, routing = self.mlp(hidden)
+        return residual + scaled(branch, self.multiplier), state, routing
+
+    def _tile_tokens(self, part: FeedForwardSpec, x: Tensor) -> int | None:
+        """How many tokens the feed-forward part takes at a time, or None if it takes them all."""
         saves_memory = self.gradient_checkpointing or not torch.is_grad_enabled()
-        if saves_memory and not self.feed_forward.routes and not torch.compiler.is_compiling() and branch.shape[1] > 1:
-            tokens = tiles.tile_tokens(branch, self.feed_forward.activations(branch.itemsize, branch.is_cpu).kept)
-            if tokens < branch.shape[1]:
-                parameters = [*self.mlp_norm.parameters(), *self.mlp.parameters()]
-                residual, branch = residual + self._scale(branch), None
-                return tiles.add_in_tiles(self._mlp_branch, residual, parameters, tokens), state, None
-        hidden, residual = self.mlp_norm(self._scale(branch), residual)
-        branch, router_loss = self.mlp(hidden)
-        return residual + self._scale(branch), state, router_loss
+        if not saves_memory or part.routes or torch.compiler.is_compiling() or x.shape[1] == 1:
+            return None
+        tokens = tiles.tile_tokens(x, part.activations(x.itemsize, x.is_cpu).kept)
+        return tokens if tokens < x.shape[1] else None
 
     def _mlp_branch(self, residual: Tensor) -> Tensor:
-        return self._scale(self.mlp(self.mlp_norm(residual)[0])[0])
-
-    def _scale(self, branch: Tensor) -> Tensor:
-        return branch if self.multiplier == 1 else branch * self.multiplier
+        return scaled(self.mlp(self.mlp_norm(residual)[0])[0], self.multiplier)

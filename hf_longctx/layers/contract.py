@@ -38,6 +38,7 @@ class Context:
     sink_rotations: tuple[Rotation, Rotation] | None = None
     split: Split | None = None  # set if this rank holds only a stretch of the rows
     in_place: bool = False  # a step on the static cache: keys and values are written into the state that is given
+    balances: bool = False  # whether the pass gives the routers' loss
     # Replaces attention. It takes a layer's index and q, k and v, (batch, length, heads · d), before norms and RoPE.
     attend: Callable[[int, Tensor, Tensor, Tensor], Tensor] | None = None
 
@@ -64,10 +65,14 @@ class Spec(ABC):
     hidden_size: int
 
     @abstractmethod
-    def build(self) -> Part: ...
+    def build(self) -> Part | None: ...
 
     @abstractmethod
     def activations(self, itemsize: int, on_cpu: bool) -> Activations: ...
+
+    def inner(self) -> dict[str, "Spec"]:
+        """The specs of the parts inside its module, by their names there. Each answers for its own `work`."""
+        return {}
 
     def work(self, length: int) -> Step | None:
         """What the module computes for one row, apart from its linear layers and convolutions."""
@@ -98,6 +103,10 @@ class MixerSpec(Spec):
         """What keeps the last tokens from being dropped from the state again, if anything does."""
         return "a recurrent state"
 
+    def recurrent(self, state: State) -> State:
+        """What `carry_state` passes on from one row's state to the next row."""
+        return {} if self.attends else state
+
     def to_buffers(self, state: State, past: Tensor, room: int) -> State:
         """The state in tensors of its own, whose shapes hold for `room` tokens. Each row has read `past` tokens."""
         return {name: t.detach().clone(memory_format=torch.contiguous_format) for name, t in state.items()}
@@ -109,13 +118,24 @@ class MixerSpec(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class FeedForwardSpec(Spec):
-    """Its module takes the hidden states, and returns its output and its router's loss, (batch, length), or None."""
+    """Its module takes the hidden states, and returns its output and its routing, (batch, length, ...), or None."""
 
     routes: ClassVar[bool] = False  # a part that does not route treats each token alone, so it can run in tiles
 
     @abstractmethod
+    def build(self) -> Part: ...
+
+    @abstractmethod
     def weights(self) -> int:
         """The number of elements in its matrices."""
+
+    def router_loss(self, routing: Tensor, padding: Tensor | None) -> Tensor:
+        """The loss at each token, (batch, length), from the sum of all layers' routings. By default it is that sum."""
+        return routing
+
+
+def scaled(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier
 
 
 def check_positive(fields: object, *names: str) -> None:

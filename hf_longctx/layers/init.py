@@ -15,12 +15,18 @@ def projection(inputs: int, outputs: int, bias: bool, role: Literal["output", "s
     return linear
 
 
+class Matrices(nn.Module):
+    """A module whose parameters start as the weights of linear layers do. Its `down_proj` ends a residual branch."""
+
+
 def initialise(module: nn.Module, std: float, branches: int) -> None:
     """Initialise a module's own parameters, in a model whose residual stream has that many branches."""
     role = getattr(module, "role", None)
     if isinstance(module, nn.Embedding):
         init.normal_(module.weight, std=std)
     elif not isinstance(module, nn.Linear):
+        for name, matrix in module.named_parameters(recurse=False) if isinstance(module, Matrices) else ():
+            init.normal_(matrix, std=std / math.sqrt(branches) if name == "down_proj" else std)
         if callable(reset := getattr(module, "reset_parameters", None)):
             reset()
     elif not module.weight.is_floating_point():  # it is quantised

@@ -24,7 +24,7 @@ class MambaSpec(MixerSpec):
     def halo(self) -> int:
         return self.mamba_conv_kernel
 
-    def work(self, length: int) -> Step:
+    def work(self, length: int) -> Step | None:
         """The scan updates and reads each element of its state."""
         return Step.per_token("scan", "scan", length, self.mamba_channels, 2 * math.prod(self.state_shapes(0)["scan"]))
 

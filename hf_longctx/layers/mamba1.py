@@ -14,6 +14,7 @@ from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection
 from hf_longctx.layers.mamba import MambaSpec, is_cpu_step
 from hf_longctx.layers.norm import Norm
+from hf_longctx.messages import InputError
 from hf_longctx.ops.selective_scan.op import CHUNK, SPAN, selective_scan
 from hf_longctx.ops.selective_scan.reference import ScanArgs
 from hf_longctx.ops.tensors import widen
@@ -25,9 +26,13 @@ class Mamba1Spec(MambaSpec):
     mamba1_state_size: int
     mamba1_dt_rank: int
     mamba1_inner_norms: bool
+    mamba1_weightless_norm_eps: float | None
 
     def __post_init__(self) -> None:
         check_positive(self, "mamba_channels", "mamba_conv_kernel", "mamba1_state_size", "mamba1_dt_rank")
+        check_positive(self, "mamba1_weightless_norm_eps")
+        if self.mamba1_inner_norms and self.mamba1_weightless_norm_eps:
+            raise InputError("Set mamba1_inner_norms or mamba1_weightless_norm_eps, not both.")
 
     def build(self) -> Part:
         return Mamba1(self)
@@ -54,6 +59,7 @@ class Mamba1(Part):
         self.conv1d = CausalConv(channels, spec.mamba_conv_kernel, bias=spec.mamba_conv_bias)
         self.x_proj = nn.Linear(channels, sum(self.sizes), bias=False)
         self.norms = nn.ModuleList(Norm(n, spec.norm_eps) for n in self.sizes) if spec.mamba1_inner_norms else None
+        self.weightless_eps = spec.mamba1_weightless_norm_eps
         self.dt_proj = projection(rank, channels, True, "step")
         self.A_log = nn.Parameter(torch.empty(channels, size))
         self.D = nn.Parameter(torch.empty(channels))
@@ -87,6 +93,9 @@ class Mamba1(Part):
     def _select(self, x: Tensor) -> Tensor:
         """Δ before its projection, B and C, side by side."""
         selection = self.x_proj(x)
+        if self.weightless_eps:
+            parts = widen(selection).split_with_sizes(self.sizes, -1)
+            return torch.cat([F.rms_norm(t, t.shape[2:], eps=self.weightless_eps) for t in parts], -1).to(x.dtype)
         if self.norms is None:
             return selection
         return torch.cat([norm(t)[0] for norm, t in zip(self.norms, selection.split_with_sizes(self.sizes, -1))], -1)

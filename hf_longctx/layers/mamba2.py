@@ -1,6 +1,7 @@
 """The Mamba-2 mixer (Dao and Gu, 2024)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,10 +16,12 @@ from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection, step_bias, uniform
 from hf_longctx.layers.mamba import MambaSpec, is_cpu_step
 from hf_longctx.layers.norm import Norm
-from hf_longctx.messages import InputError
+from hf_longctx.messages import InputError, unknown
 from hf_longctx.ops.ssd.op import SPAN, ssd
 from hf_longctx.ops.ssd.reference import SSDArgs
 from hf_longctx.ops.tensors import widen
+
+_NORMS = ("after_gate", "before_gate", "none")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +32,18 @@ class Mamba2Spec(MambaSpec):
     mamba2_groups: int
     mamba2_dt_min: float
     mamba2_dt_max: float | None
+    mamba2_norm: str
+    mamba2_multipliers: Sequence[float] | None
 
     def __post_init__(self) -> None:
         check_positive(self, "mamba_channels", "mamba_conv_kernel")
         check_positive(self, "mamba2_state_size", "mamba2_head_dim", "mamba2_groups")
         if self.mamba_channels % (self.mamba2_head_dim * self.mamba2_groups):
             raise InputError(f"mamba2_head_dim × mamba2_groups must divide the {self.mamba_channels} Mamba channels.")
+        if self.mamba2_norm not in _NORMS:
+            raise unknown("mamba2_norm", self.mamba2_norm, _NORMS)
+        if self.mamba2_multipliers is not None and len(self.mamba2_multipliers) != 5:
+            raise InputError("mamba2_multipliers must be five numbers: for z, x, B, C and Δ.")
 
     def build(self) -> Part:
         return Mamba2(self)
@@ -65,7 +74,8 @@ class Mamba2(Part):
         self.in_proj = nn.Linear(spec.hidden_size, sum(self.sizes), bias=spec.mamba_bias)
         self.conv1d = CausalConv(sum(self.conv_sizes), spec.mamba_conv_kernel, bias=spec.mamba_conv_bias)
         self.dt_bias, self.A_log, self.D = (nn.Parameter(torch.empty(self.heads)) for _ in range(3))
-        self.norm = Norm(channels, spec.norm_eps, groups=self.groups)
+        self.multipliers, self.gates_first = spec.mamba2_multipliers, spec.mamba2_norm == "after_gate"
+        self.norm = None if spec.mamba2_norm == "none" else Norm(channels, spec.norm_eps, groups=self.groups)
         self.out_proj = projection(channels, spec.hidden_size, spec.mamba_bias, "output")
 
     def reset_parameters(self) -> None:
@@ -74,10 +84,10 @@ class Mamba2(Part):
         init.ones_(self.D)
 
     def forward(self, hidden: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
-        if is_cpu_step(hidden, context, state, self.conv1d.weight):
+        if self.gates_first and is_cpu_step(hidden, context, state, self.conv1d.weight):
             return self._cpu_step(hidden, state)
         segments, (batch, length, _) = context.segments, hidden.shape
-        z, mixed, dt = self.in_proj(hidden).split_with_sizes(self.sizes, -1)
+        z, mixed, dt = self._project(hidden).split_with_sizes(self.sizes, -1)
         mixed, conv_state = self.conv1d(mixed, context, state.get("conv"))
         x, B, C = mixed.split_with_sizes(self.conv_sizes, -1)
         dt = F.softplus(widen(dt) + self.dt_bias)
@@ -92,13 +102,26 @@ class Mamba2(Part):
             log_decay = (dt.sum(1) * args.A)[..., None, None]
             args = args._replace(state=context.split.initial_state(ssd(args)[1], log_decay, segments.starts))
         y, scan_state = ssd(args)
-        y, _ = self.norm(y.flatten(2), gate=z)
-        return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
+        return self.out_proj(self._gate(y.flatten(2), z)), {"conv": conv_state, "scan": scan_state}
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        """z, x, B, C and Δ, side by side."""
+        projected = self.in_proj(hidden)
+        if self.multipliers is None:
+            return projected
+        parts = projected.split_with_sizes([self.sizes[0], *self.conv_sizes, self.heads], -1)
+        return torch.cat([part * multiplier for part, multiplier in zip(parts, self.multipliers)], -1)
+
+    def _gate(self, y: Tensor, z: Tensor) -> Tensor:
+        if self.norm is None:
+            return y * F.silu(z)
+        return self.norm(y, gate=z)[0] if self.gates_first else self.norm(y)[0].to(z.dtype) * F.silu(z)
 
     def _cpu_step(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:
         conv, norm, (least, most) = self.conv1d, self.norm, self.dt_limits
+        assert norm is not None
         y, conv_state, scan_state = cpu_step.kernels().mamba2_step(
-            self.in_proj(hidden),
+            self._project(hidden),
             (conv.weight, conv.bias, state["conv"]),
             (self.dt_bias, self.A_log, self.D, state["scan"]),
             norm.weight,

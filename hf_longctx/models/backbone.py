@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,9 @@ from transformers.utils import can_return_tuple
 
 from hf_longctx.compat import CACHE_NAMES
 from hf_longctx.layers.block import Block
-from hf_longctx.layers.contract import Context, State
+from hf_longctx.layers.contract import Context, State, scaled
 from hf_longctx.layers.init import initialise
-from hf_longctx.messages import say_once
+from hf_longctx.messages import InputError, say_once
 from hf_longctx.models import cache as caching
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.internals import attention_kernel
@@ -31,7 +31,7 @@ from hf_longctx.segments import Layout, read_layout
 
 @dataclass
 class BackboneOutput(BaseModelOutputWithPast):
-    router_loss: Tensor | None = None  # (batch, length), summed over the layers that route
+    router_loss: Tensor | None = None  # (batch, length), of all layers that route
 
 
 class BaseModel(Offloading, Publishing, PreTrainedModel):
@@ -40,13 +40,15 @@ class BaseModel(Offloading, Publishing, PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules: ClassVar = ["Block"]
     _skip_keys_device_placement: ClassVar = list(CACHE_NAMES)
+    _keep_in_fp32_modules_strict: ClassVar = ["choice_bias"]  # its steps are finer than half precision's
     _supports_sdpa = True
     _supports_flash_attn = True
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        layers = range(self.config.num_hidden_layers)
-        initialise(module, self.config.initializer_range, len(layers) + sum(map(self.config.has_mlp, layers)))
+        config = self.config
+        branches = sum((kind != "none") + config.has_mlp(index) for index, kind in enumerate(config.mixers))
+        initialise(module, config.initializer_range, branches)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
@@ -77,16 +79,20 @@ class Backbone(BaseModel):
         cu_seq_lens_q: Tensor | None = None,
         prompt_lengths: Tensor | None = None,
         output_hidden_states: bool | None = None,
+        balance_experts: bool | None = None,
         **kwargs: object,
     ) -> BackboneOutput:
         """Compute the last hidden states. Each document of a packed row is computed as if it were alone.
 
         Documents are given by `cu_seq_lens_q` or `seq_idx`, else by where `position_ids` does not increase.
         `cache` and `past_key_values` are two names for one argument. `prompt_lengths` is set by `generate`.
+        `balance_experts` overrides the config's field.
         """
         config = self.config
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Give either input_ids or inputs_embeds.")
+        if kwargs.get("output_router_logits") and config.num_experts:
+            raise InputError("These models return no router logits. For the balancing loss, set balance_experts=True.")
         if kwargs.get("output_attentions"):
             say_once("output_attentions is ignored: these models return no length × length matrix.")
         inputs = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -108,6 +114,7 @@ class Backbone(BaseModel):
             self._refill(cache, progress, lengths[:, :1])
 
         context = self.make_context(layout, lengths, buffers.frequencies if buffers else None)
+        context.balances = context.balances if balance_experts is None else balance_experts
         read: Callable[[int], State] | None = partial(caching.read, cache) if progress.seen else None
         write: Callable[[int, State], None] | None = None
         if buffers:
@@ -129,6 +136,7 @@ class Backbone(BaseModel):
         """What the layers need for one pass."""
         config = self.config
         context = Context(layout.segments, config.attention_pattern, attention_kernel(self))
+        context.balances = config.balance_experts
         if config.uses_rope:
             add_rotations(context, config, layout.positions, lengths, held)
         return context
@@ -146,20 +154,22 @@ class Backbone(BaseModel):
         A layer's state comes from `read` just before it runs, and its new state goes to `write` just after, so that
         no state is held for longer than the caller wants. `recorded` gets each layer's input.
         """
-        config, router_loss = self.config, None
-        hidden = inputs if config.embedding_multiplier == 1 else inputs * config.embedding_multiplier
+        config, routed, routings = self.config, None, 0
+        hidden = scaled(inputs, config.embedding_multiplier)
         hidden = widen(hidden) if config.residual_in_fp32 else hidden
         for index, layer in enumerate(islice(self.layers, config.num_hidden_layers)):  # an early exit lowers the number
             if recorded is not None:
                 recorded.append(hidden)
-            hidden, state, loss = layer(hidden, context, {} if read is None else read(index))
+            hidden, state, routing = layer(hidden, context, {} if read is None else read(index))
             if write is not None:
                 write(index, state)
             del state
-            if loss is not None:
-                router_loss = loss if router_loss is None else router_loss.to(loss.device) + loss
-        hidden = self.norm(hidden)[0]
-        return hidden if config.final_multiplier == 1 else hidden * config.final_multiplier, router_loss
+            if routing is not None and context.balances:
+                routed, routings = cast(Block, layer).feed_forward, routings + routing.to(inputs.device)
+        hidden = scaled(self.norm(hidden)[0], config.final_multiplier)
+        if routed is None:
+            return hidden, None
+        return hidden, routed.router_loss(routings, context.segments.padding()).to(hidden.device)
 
     def _refill(self, cache: Cache, progress: caching.Progress, lengths: Tensor) -> None:
         """Read the open documents into the cache again, under new frequencies.

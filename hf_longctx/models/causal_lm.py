@@ -60,7 +60,7 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         training with labels.
 
         With labels, three arguments change how a row is read, and the output is then the loss alone. `chunk_size`
-        reads it that many tokens at a time, `carried_state` starts its Mamba layers where the last row ended, and
+        reads it that many tokens at a time, `carried_state` starts its recurrent layers where the last row ended, and
         `sequence_group` shares it among ranks that are all given the same batch. docs/scale.md has more.
         """
         boundaries = attention_mask, position_ids, seq_idx, cu_seq_lens_q
@@ -75,6 +75,11 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         if any(option is not None for option in (chunk_size, carried_state, sequence_group)):
             if input_ids is None or targets is None or cache is not None or past_key_values is not None:
                 raise InputError("chunk_size, carried_state and sequence_group need input_ids, labels and no cache.")
+            if self.config.num_experts and (self.config.balance_experts or kwargs.get("balance_experts")):
+                raise InputError(
+                    "The experts' balancing loss needs whole rows, so it goes with none of chunk_size, carried_state "
+                    "and sequence_group. Set balance_experts to false in the model's config."
+                )
             layout = read_layout(input_ids, *boundaries)
             if carried_state is not None and layout.segments.lengths is not None:
                 raise InputError("A carried state needs rows without padding. Use PackingCollator.")
@@ -90,6 +95,8 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
             return CausalLMOutputWithPast(loss=_mean_loss(total, targets, count))
 
         kwargs |= {"seq_idx": seq_idx, "cu_seq_lens_q": cu_seq_lens_q, "prompt_lengths": prompt_lengths}
+        if targets is None:
+            kwargs["balance_experts"] = False
         arguments = input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache
         outputs = self.model(*arguments, cache=cache, return_dict=True, **kwargs)
         hidden, logits = outputs.last_hidden_state, None

@@ -10,7 +10,8 @@ from transformers import PreTrainedConfig
 
 from hf_longctx.compat import CACHE_NAMES
 from hf_longctx.layers.block import FEED_FORWARDS, MIXERS, LayerSpec
-from hf_longctx.layers.contract import MixerSpec, Spec, check_positive
+from hf_longctx.layers.contract import FeedForwardSpec, MixerSpec, Spec, check_positive
+from hf_longctx.layers.norm import NORM_TYPES
 from hf_longctx.layers.rope import ROPE_TYPES
 from hf_longctx.messages import InputError, nearest, unknown
 from hf_longctx.models.stub import write_stub
@@ -53,6 +54,21 @@ class BackboneConfig(PreTrainedConfig):
     intermediate_size: int = 2048
     hidden_act: str = "silu"
     mlp_bias: bool = False
+    mlp_gated: bool = True
+    mlp_multipliers: list[float | int] | None = None
+
+    num_experts: int = 0
+    num_experts_per_tok: int = 2
+    expert_layers: list[int] | None = None
+    expert_size: int = 512
+    expert_input_size: int = 0
+    shared_expert_size: int = 0
+    shared_expert_gate: bool = False
+    router_type: str = "softmax"
+    router_normalized: bool = True
+    router_multiplier: float | int = 1.0
+    router_aux_loss_coef: float | int = 0.001
+    balance_experts: bool = True
 
     num_attention_heads: int = 12
     num_key_value_heads: int = 0
@@ -61,6 +77,7 @@ class BackboneConfig(PreTrainedConfig):
     attention_output_bias: bool | None = None
     attention_scale: float | int | None = None
     attention_conv_kernel: int = 0
+    attention_gate: bool = False
     qk_norm: bool = False
 
     max_position_embeddings: int = 2048
@@ -98,10 +115,14 @@ class BackboneConfig(PreTrainedConfig):
 
     def check(self) -> None:
         """Raise an `InputError` if the fields describe no model."""
-        if self.norm_type not in ("rms", "layer"):
-            raise unknown("norm_type", self.norm_type, ("rms", "layer"))
+        if self.norm_type not in NORM_TYPES:
+            raise unknown("norm_type", self.norm_type, NORM_TYPES)
         if self.norm_eps < 0:
             raise InputError(f"norm_eps must not be negative, but is {self.norm_eps}.")
+        if self.num_experts < 0:
+            raise InputError(f"num_experts must not be negative, but is {self.num_experts}.")
+        if self.expert_layers and not (self.num_experts and set(self.expert_layers) <= set(range(len(self.mixers)))):
+            raise InputError("expert_layers must list layers of the model, and needs num_experts.")
         if self.attention_layers:
             self._check_positions()
         self.layer_specs()  # each spec checks its own fields
@@ -186,8 +207,8 @@ class BackboneConfig(PreTrainedConfig):
         """The specs of a layer's parts, from the fields as they are now."""
         kind = _mixer_kind(self.mixers[index])
         mixer = self._fill(kind, layer_idx=index, pattern=self.attention_pattern(index) if kind.attends else None)
-        chosen = [spec for field, spec in FEED_FORWARDS.items() if getattr(self, field, None)]
-        feed_forward = self._fill(chosen[-1], layer_idx=index) if self.has_mlp(index) else None
+        part = self._feed_forward_kind(index)
+        feed_forward = None if part is None else self._fill(part, layer_idx=index)
         return self._fill(LayerSpec, mixer=mixer, feed_forward=feed_forward)
 
     def layer_specs(self) -> list[LayerSpec]:
@@ -199,8 +220,18 @@ class BackboneConfig(PreTrainedConfig):
         own = {name: getattr(self, name) for name in names if hasattr(self, name)}
         return spec(**own | {name: value for name, value in given.items() if name in names})
 
+    def _feed_forward_kind(self, index: int) -> type[FeedForwardSpec] | None:
+        """Of the kinds that are turned on and meant for this layer, the last in the table."""
+        layers = {"intermediate_size": getattr(self, "mlp_layers", None), "num_experts": self.expert_layers}
+        for field, kind in reversed(FEED_FORWARDS.items()):
+            listed = layers.get(field, layers["intermediate_size"])
+            if (getattr(self, field, None) or 0) > 0 and (listed is None or index in listed):
+                return kind
+        return None
+
     def has_mlp(self, layer_idx: int) -> bool:
-        return self.intermediate_size > 0
+        """Whether the layer has a feed-forward part of any kind."""
+        return self._feed_forward_kind(layer_idx) is not None
 
     def attention_pattern(self, layer_idx: int) -> Pattern:
         scale = self.head_dim**-0.5 if self.attention_scale is None else float(self.attention_scale)
@@ -248,7 +279,7 @@ class LongCtxConfig(BackboneConfig):
 
 @strict
 class LongCtxHybridConfig(BackboneConfig):
-    """Mamba-1, Mamba-2 and attention layers in any order.
+    """Recurrent layers and attention in any order.
 
     `mixers` names each layer's kind. With a larger `num_hidden_layers`, it is a pattern that repeats.
     """
@@ -267,11 +298,29 @@ class LongCtxHybridConfig(BackboneConfig):
     mamba1_state_size: int = 16
     mamba1_dt_rank: int = 0
     mamba1_inner_norms: bool = False
+    mamba1_weightless_norm_eps: float | None = None
     mamba2_state_size: int = 128
     mamba2_head_dim: int = 64
     mamba2_groups: int = 1
     mamba2_dt_min: float | int = 0.0
     mamba2_dt_max: float | int | None = None
+    mamba2_norm: str = "after_gate"
+    mamba2_multipliers: list[float | int] | None = None
+
+    attention_in_multiplier: float | int = 1.0  # these four are for parallel layers
+    attention_out_multiplier: float | int = 1.0
+    mamba_in_multiplier: float | int = 1.0
+    mamba_out_multiplier: float | int = 1.0
+
+    delta_key_heads: int = 4
+    delta_value_heads: int = 4
+    delta_key_dim: int = 128
+    delta_value_dim: int = 128
+    delta_conv_kernel: int = 4
+    delta_fused_projections: bool = False
+
+    short_conv_kernel: int = 3
+    short_conv_bias: bool = False
 
     def __post_init__(self, **kwargs: object) -> None:
         self.num_hidden_layers = self.num_hidden_layers or len(self.mixers)
@@ -289,6 +338,3 @@ class LongCtxHybridConfig(BackboneConfig):
     @property
     def mamba_channels(self) -> int:
         return int(self.mamba_expand * self.hidden_size)
-
-    def has_mlp(self, layer_idx: int) -> bool:
-        return super().has_mlp(layer_idx) and (self.mlp_layers is None or layer_idx in self.mlp_layers)

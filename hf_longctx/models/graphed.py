@@ -5,6 +5,7 @@ import threading
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -16,8 +17,13 @@ from hf_longctx.models.static_cache import Buffers, StaticStateCache
 _CAPTURING = threading.Lock()  # threads share the stream
 
 
-def can_capture(model: nn.Module) -> bool:
-    """Whether the model lies whole on one GPU, and its user has not compiled it, which may make graphs of its own."""
+def can_capture(model: PreTrainedModel) -> bool:
+    """Whether the model lies whole on one GPU, and its user has not compiled it, which may make graphs of its own.
+
+    Experts rule it out, because on most cards their grouped products read the groups' sizes on the host.
+    """
+    if model.config.num_experts:
+        return False
     devices = {parameter.device for parameter in model.parameters()}
     sharded = is_fsdp_managed_module(model) or is_deepspeed_zero3_enabled()
     return len(devices) == 1 and devices.pop().type == "cuda" and not sharded and not is_compiled(model)

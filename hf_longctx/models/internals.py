@@ -53,6 +53,14 @@ def set_key_mapping(model: PreTrainedModel, mapping: dict[str, str]) -> None:
     model._checkpoint_conversion_mapping = mapping
 
 
+def save_as_published(model: PreTrainedModel) -> None:
+    """Make a stock model save its weights as its family's checkpoints hold them, such as one matrix for each expert.
+
+    It would otherwise save them in the form that it was loaded from.
+    """
+    model._weight_conversions = None
+
+
 def optional_file(source: str, name: str, hub: Mapping[str, object]) -> str | None:
     """The local path of one of a checkpoint's files, or None if it has no such file."""
     return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)

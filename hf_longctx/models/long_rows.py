@@ -56,14 +56,14 @@ def in_chunks(model: Backbone, score: Score, rows: Rows, size: int, carried: Car
     if size < 1:
         raise InputError(f"chunk_size must be positive, not {size}.")
     (batch, length), layers = rows.ids.shape, range(len(model.layers))
-    growing, attending = model.config.full_attention_layers, model.config.attention_layers
+    growing = model.config.full_attention_layers
     states = [{} if carried is None else carried.states.get(i, {}) for i in layers]
     if any(len(t) != batch for state in states for t in state.values()):
         raise InputError("A carried state needs the same number of rows in every batch.")
 
     def chunk(part: Rows, past: Tensor, history: list[list[State]]) -> tuple[Tensor, list[State]]:
         def read(layer: int) -> State:
-            earlier = [states[layer] for states in history if layer in growing and states[layer]]
+            earlier = [states[layer] for states in history if layer in growing and "keys" in states[layer]]
             return history[-1][layer] | {n: torch.cat([s[n] for s in earlier], 2) for n in PER_TOKEN if earlier}
 
         def write(layer: int, state: State) -> None:
@@ -81,7 +81,8 @@ def in_chunks(model: Backbone, score: Score, rows: Rows, size: int, carried: Car
         past = part.layout(past).segments.open_lengths(begin, past.device)
         history = [*history, states][-(1 + int(past.max()) // size if growing else 1) :]  # the open documents
     if carried is not None:
-        carried.states = {i: {name: t.detach() for name, t in states[i].items()} for i in layers if i not in attending}
+        recurrent = (spec.mixer.recurrent(state) for spec, state in zip(model.config.layer_specs(), states))
+        carried.states = {i: {name: t.detach() for name, t in kept.items()} for i, kept in enumerate(recurrent) if kept}
     return torch.stack(totals).sum()
 
 

@@ -60,9 +60,10 @@ def forward_steps(model: PreTrainedModel, length: int, source_length: int = 0) -
         own = [p for p in module.parameters(recurse=False) if id(p) not in counted]
         counted |= set(map(id, own))
         name, spec = re.sub(r"^model\.|(layers|block)\.\d+\.(layer\.)?", "", path), None
-        if layers and (part := re.match(r"model\.layers\.(\d+)\.(mixer|mlp)\b", path)):
+        if layers and (part := re.match(r"model\.layers\.(\d+)\.(mixer|mlp)\b\.?(\w*)", path)):
             name, layer = name.replace("mixer", model.config.mixers[int(part[1])]), layers[int(part[1])]
-            spec = layer.mixer if part[2] == "mixer" else layer.feed_forward
+            whole = layer.mixer if part[2] == "mixer" else layer.feed_forward
+            spec = whole.inner().get(part[3], whole) if whole else None
         stated = stock_step(model, path, name, module, length) if isinstance(model.config, StockConfig) else None
         if step := stated or _step(name, module, spec, length, source_length):
             step = replace(step, parameters=sum(p.numel() for p in own))

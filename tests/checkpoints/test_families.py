@@ -151,8 +151,8 @@ def test_unreadable_files_are_named(tmp_path):
     ("family", "fields", "message"),
     [
         ("gpt2", {}, "'gpt2' is not supported"),
-        ("jamba", {"num_experts": 4}, "experts"),
-        ("granitemoehybrid", {"num_local_experts": 4}, "experts"),
+        ("nemotron_h", {"n_group": 2}, "routing among groups"),
+        ("falcon_h1", {"projectors_bias": True}, "a bias on only one"),
         ("mamba", {"hidden_act": "relu"}, "hidden_act='relu'"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "stored quantisation"),
     ],

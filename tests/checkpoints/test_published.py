@@ -19,6 +19,8 @@ from tests.helpers import VOCAB, close, jitter, logits, tokens
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text())
 STOCK = [name for name, fields in PUBLISHED.items() if "model_type" in fields]
+# An export states these sizes outright.
+RESTATED = {"tiiuae/falcon-mamba-7b": {"expand"}, "LiquidAI/LFM2-350M": {"block_auto_adjust_ff_dim"}}
 
 
 def written(folder, fields):
@@ -49,9 +51,14 @@ def test_the_weights_have_the_stock_shapes_in_and_out(name, tmp_path):
     }
     exported = stock_config(ours)[1]
     assert stacked == shapes(source) == shapes(exported)
-    for field in PUBLISHED[name].keys() & source.__dataclass_fields__.keys() - {"architectures"}:
+    for field in PUBLISHED[name].keys() & source.__dataclass_fields__.keys() - {
+        "architectures",
+        "rope_parameters",
+        *RESTATED.get(name, ()),
+    }:
         assert as_json(getattr(exported, field)) == as_json(getattr(source, field)), field
-    assert getattr(exported, "rope_parameters", None) == getattr(source, "rope_parameters", None)
+    found, wanted = (getattr(config, "rope_parameters", None) or {} for config in (exported, source))
+    assert found == {key: value for key, value in wanted.items() if not key.startswith("mrope_")}  # those serve images
 
 
 @pytest.mark.parametrize("name", [name for name in STOCK if "num_attention_heads" in PUBLISHED[name]])
@@ -64,6 +71,9 @@ def test_one_attention_layer_gives_the_stock_logits_at_far_positions(name, tmp_p
     small |= {"bos_token_id": 1, "eos_token_id": 2}
     only_attention = {"attn_layer_offset": 0, "attn_layer_indices": [0], "layer_types": ["attention"]}
     only_attention |= {"mamba_n_heads": 2 * width // fields.get("mamba_d_head", 1)}
+    only_attention |= {"full_attention_interval": 1, "full_attn_idxs": [0], "hybrid_override_pattern": "*"}
+    only_attention |= {"mamba_d_ssm": 2 * width, "block_ff_dim": 8}
+    only_attention |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 4)
     small |= {field: value for field, value in only_attention.items() if field in fields}
     source = jitter(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(written(tmp_path, fields | small))))
     ids = tokens(1, 32).cpu()

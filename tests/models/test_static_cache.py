@@ -151,7 +151,7 @@ def test_a_captured_step_reads_nothing_back_and_moves_no_buffer(kind, monkeypatc
 
 def at_real_size(kind):
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "initializer_range": 0.05}
-    if kind in ("mamba1", "mamba2", "hybrid"):
+    if kind in ("mamba1", "mamba2", "hybrid", "medley"):
         sizes |= {"mamba1_state_size": 16, "mamba2_state_size": 128, "mamba2_head_dim": 64, "mamba2_groups": 1}
     return tiny(kind, **sizes)
 

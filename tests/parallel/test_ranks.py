@@ -17,7 +17,7 @@ def test_every_way_gives_one_processs_step_and_really_splits_the_work(tmp_path):
     assert done.returncode == 0, done.stderr[-6000:]
     for rank in range(RANKS):
         results = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert results["resumed"] and len(results["steps"]) == 24
+        assert results["resumed"] and len(results["steps"]) == 30
         for name, step in results["steps"].items():
             assert max(step["loss"], step["update"]) < 1e-5, (name, step)
             assert step["gradient"] < 1e-4, (name, step)  # each tensor against its own size, as in `same_gradients`

@@ -20,6 +20,7 @@ ROWS = [
     for sizes in [(3, 40, 4), (1, 27, 9), (2, 3), (20, 33)]
 ]
 MODELS = {"decoder": {"num_attention_heads": 3, "num_key_value_heads": 1}, "hybrid": {}, "lm_infinite": {}}
+MODELS["medley"] = {}
 
 
 def arguments(folder, **fields):

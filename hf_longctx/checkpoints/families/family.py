@@ -12,6 +12,7 @@ from hf_longctx.messages import UnsupportedError, say_once
 from hf_longctx.models.config import BackboneConfig
 
 Fields = dict[str, Any]  # a config's values by name
+Weights = dict[str, torch.Tensor]
 
 
 def same(*names: str) -> dict[str, str]:
@@ -34,6 +35,8 @@ class Family:
     aliases: dict[str, str] = field(default_factory=dict)  # older name of one of their weights → its name today
     reversed_fusions: tuple[str, ...] = ()  # their fused weights that hold our parts last to first
     without_lora: tuple[str, ...] = ()  # their linear layers on which peft refuses LoRA, or where it has no effect
+    tidy: Callable[[Weights], Weights] = lambda weights: weights  # from their files' form to their loaded model's
+    inside: str | None = None  # the model_type of a multimodal model whose text model this is
 
     def our_config(self, theirs: PreTrainedConfig) -> BackboneConfig:
         if getattr(theirs, "attention_dropout", 0):
@@ -63,6 +66,13 @@ class Family:
             name: dict(found[::-1] if any(fused in name for fused in self.reversed_fusions) else found)
             for name, found in parts.items()
         }
+
+
+def without(weights: Weights, *prefixes: str) -> Weights:
+    """Leave out the parts of a checkpoint that its language model does not use, and say so."""
+    if found := [prefix for prefix in prefixes if any(name.startswith(prefix) for name in weights)]:
+        say_once(f"Only the language model is read. These weights are left out: {', '.join(f'{p}*' for p in found)}")
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(prefixes)}
 
 
 def require(condition: object, feature: str) -> None:

@@ -179,7 +179,6 @@ def _forward(worker: int, workers: int, a: Arrays, y: Array, state: Array) -> No
     for task in range(worker, batch * heads, workers):
         b, head = divmod(task, heads)
         S = state[b, head]
-        E[:] = 0  # its padding would pass a NaN on to the next head
         for begin in range(0, y.shape[1], T):
             _read(a, b, begin, head, c, 0)
             read_chunk(a.v, b, begin, head, E)
@@ -277,7 +276,7 @@ def _backward(
     for task in range(worker, batch * heads, workers):
         b, head = divmod(task, heads)
         S, d_S = state[b, head], adjoint[b, head]
-        errors[:, :, d_y.shape[3] :], Z[:] = 0, 0
+        errors[:, :, d_y.shape[3] :] = 0
         for chunk in range(len(states)):
             for n in range(K):
                 for p in range(0, V, LANES):
