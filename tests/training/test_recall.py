@@ -22,8 +22,9 @@ from tests.helpers import DEVICE, close, logits, stock, tiny, tiny_config, token
 
 TRAINED = 256
 DOCUMENTS = [{"input_ids": tokens(size, seed=size).tolist()} for size in (3000, 40)]
-# Biases, windows in some layers, q and k norms, partial rotation beside Mamba, and a convolution before attention.
-FAMILIES = ["llama", "qwen2", "qwen3", "bamba", "hybrid"]
+# Biases, windows in some layers, q and k norms, partial rotation beside Mamba, a gated output with offset norms,
+# attention inside a parallel mixer, and a convolution before attention.
+FAMILIES = ["llama", "qwen2", "qwen3", "bamba", "qwen3_5_text", "falcon_h1", "hybrid"]
 
 
 def original(family, **fields):

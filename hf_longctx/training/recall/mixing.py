@@ -47,7 +47,7 @@ class Mixing(nn.Module):
         """Change the weights so that the layer computes this by itself. `channels` are its own in the convolution."""
         matrix, gains = self.matrix(), self.gains()
         if norm is not None:
-            norm.weight.mul_(gains[0])
+            norm.amplify(gains[0])
         elif conv is not None:
             conv.weight[channels] *= gains.reshape(-1, *[1] * (conv.weight.ndim - 1))
             if conv.bias is not None:
@@ -56,8 +56,9 @@ class Mixing(nn.Module):
             matrix = matrix * gains[:, None]
         for tensor in (projection.weight, projection.bias):
             if tensor is not None:
-                rows = tensor.float().view(*matrix.shape[:2], -1)  # (heads, d, inputs)
-                tensor.copy_((matrix.mT @ rows).view(tensor.shape))
+                # (heads, d, inputs). With a gated output, each head's rows for the gate follow, and stay as they are.
+                rows = tensor.view(len(matrix), len(tensor) // len(matrix), -1)[:, : matrix.shape[1]]
+                rows.copy_(matrix.mT @ rows.float())
 
 
 def unmixed(layer: Attention, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,6 +81,6 @@ class LayerMixing(nn.Module):
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     def fold(self, layer: Attention) -> None:
-        queries, keys = layer.q_proj.out_features, layer.k_proj.out_features
+        queries, keys = layer.query_heads * layer.head_dim, layer.k_proj.out_features
         self.q.fold(layer.q_proj, layer.q_norm, layer.conv1d, slice(0, queries))
         self.k.fold(layer.k_proj, layer.k_norm, layer.conv1d, slice(queries, queries + keys))

@@ -152,4 +152,4 @@ def read(model: CausalLM, pieces: Sequence[Sequence[int]], attend: Attend) -> Te
 
 
 def attention_layers(model: CausalLM) -> Mapping[int, Attention]:
-    return {index: model.model.layers[index].mixer for index in model.config.attention_layers}
+    return {module.layer_idx: module for module in model.modules() if isinstance(module, Attention)}
