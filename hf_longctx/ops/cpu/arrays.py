@@ -57,6 +57,23 @@ def array(x: Tensor | None, ndim: int = 0, dtype: type = np.float32) -> Array:
     return values
 
 
+def parameter_array(x: Tensor | None) -> Array:
+    """Like `array`, for a parameter that each decoding step reads. The view is kept on it until its memory moves."""
+    if x is None or x.dtype != torch.float32:
+        return array(x, 1)
+    address, view = getattr(x, "_as_array", (None, None))
+    if address != x.data_ptr():
+        view = array(x.detach())
+        if x.is_contiguous():  # otherwise it may be a copy, which would go stale
+            x._as_array = x.data_ptr(), view  # type: ignore[attr-defined]
+    return view
+
+
+def step_array(x: Tensor) -> Array:
+    """Like `array`, but quicker, for an activation or a state of a decoding step."""
+    return x.numpy() if x.dtype == torch.float32 and not x.requires_grad and x.is_contiguous() else array(x)
+
+
 def empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
     """Allocate an output. A large one begins at a cache line, and gets huge pages from NumPy. With the small pages
     that torch would take, first touching an output takes longer than computing it."""

@@ -7,27 +7,28 @@ parameters are read as they lie, so a vector goes along N. Threads share the row
 import numpy as np
 from torch import Tensor
 
-from hf_longctx.ops.cpu.arrays import Array, array, tensor
+from hf_longctx.ops.cpu.arrays import Array, parameter_array, step_array, tensor
 from hf_longctx.ops.cpu.launch import Kernel, threads_for
-from hf_longctx.ops.cpu.maths import LOG2E, exp2, helper, scratch, silu, softplus
-from hf_longctx.ops.cpu.simd import LANES, at_least, at_most, item, load, store, total, vector
+from hf_longctx.ops.cpu.maths import LOG2E, Vector, exp2, helper, inline, scratch, silu, softplus
+from hf_longctx.ops.cpu.simd import LANES, at_least, at_most, item, load, prefetch, store, total, vector
 
 _MISFIT = "The cached state does not fit this model."
+_AHEAD = 1024  # values between the state that is asked for and the one that is used. The linear layers evicted it.
 
 
 def norm_step(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """RMSNorm of the residual stream."""
-    values = array(x)
+    values = step_array(x)
     y = np.empty(values.shape, np.float32)
-    _norm_step(1, values, array(weight), eps, y)
+    _norm_step(1, values, parameter_array(weight), eps, y)
     return tensor(y, weight.dtype)
 
 
 def conv_step(projected: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> tuple[Tensor, Tensor]:
     """The convolution of Mamba-1's x, which `projected` begins with. Returns its output and state."""
-    old = array(state)
+    old = step_array(state)
     y, new = np.empty((len(old), 1, old.shape[2]), np.float32), np.empty(old.shape, np.float32)
-    _conv_step(1, array(projected), array(weight), array(bias, 1), old, new, y)
+    _conv_step(1, step_array(projected), parameter_array(weight), parameter_array(bias), old, new, y)
     return tensor(y, projected.dtype), tensor(new, projected.dtype)
 
 
@@ -35,9 +36,9 @@ def mamba1_step(
     x: Tensor, projected: Tensor, delta: Tensor, selection: Tensor, A_log: Tensor, D: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return Mamba-1's gated output and its state. `projected` ends with z, and `selection` with B and C."""
-    *given, old = map(array, (x, projected, delta, selection, A_log, D, state))
+    *given, old = map(step_array, (x, projected, delta, selection, state))
     y, new = np.empty(given[0].shape, np.float32), np.empty(old.shape, np.float32)
-    _mamba1_step(_workers(old), *given, old, new, y)
+    _mamba1_step(_workers(old), *given, parameter_array(A_log), parameter_array(D), old, new, y)
     return tensor(y, x.dtype), tensor(new)
 
 
@@ -52,10 +53,11 @@ def mamba2_step(
 
     `conv` is weight, bias and state; `scan` is dt_bias, A_log, D and state; `settings` is groups, Δ's limits and ε.
     """
-    convolved, scanned = (array(conv[0]), array(conv[1], 1), array(conv[2])), tuple(map(array, scan))
+    convolved, scanned = ((*map(parameter_array, given[:-1]), step_array(given[-1])) for given in (conv, scan))
     tail, new = np.empty(convolved[2].shape, np.float32), np.empty(scanned[3].shape, np.float32)
-    y = np.empty((len(new), 1, len(norm)), np.float32)
-    _mamba2_step(_workers(new), array(projected), convolved, scanned, array(norm), settings, tail, new, y)
+    weight = parameter_array(norm)
+    y = np.empty((len(new), 1, len(weight)), np.float32)
+    _mamba2_step(_workers(new), step_array(projected), convolved, scanned, weight, settings, tail, new, y)
     return tensor(y, projected.dtype), tensor(tail, projected.dtype), tensor(new)
 
 
@@ -136,6 +138,8 @@ def _mamba1_step(
             store(work, (0, 0), LANES, softplus(load(delta, at, lanes)))
             for c in range(low, low + lanes):
                 dt, out = item(work, (0, c - low)), vector(0.0)
+                prefetch(A_log, (c, _AHEAD))
+                prefetch(old, (b, c, _AHEAD))
                 for n in range(0, size, LANES):
                     count = min(LANES, size - n)
                     h = exp2(dt * -LOG2E * exp2(load(A_log, (c, n), count) * LOG2E)) * load(old, (b, c, n), count)
@@ -145,6 +149,26 @@ def _mamba1_step(
                 work[1, c - low] = total(out)
             out = load(work, (1, 0), LANES) + load(D, (low,), lanes) * load(x, at, lanes)
             store(y, at, lanes, out * silu(load(projected, (b, 0, channels + low), lanes)))
+
+
+@inline
+def _update(old: Array, decay: Vector, drive: Vector, B: Array, C: Array, new: Array) -> float:
+    """Advance one channel's state, and return its product with C. Whole vectors go first, since they need no mask."""
+    out, whole = vector(0.0), len(old) - len(old) % (2 * LANES)
+    for n in range(0, whole, 2 * LANES):
+        prefetch(old, (n + _AHEAD,))
+        prefetch(new, (n + _AHEAD,))
+        first = decay * load(old, (n,), LANES) + drive * load(B, (n,), LANES)
+        second = decay * load(old, (n + LANES,), LANES) + drive * load(B, (n + LANES,), LANES)
+        store(new, (n,), LANES, first)
+        store(new, (n + LANES,), LANES, second)
+        out += first * load(C, (n,), LANES) + second * load(C, (n + LANES,), LANES)
+    for n in range(whole, len(old), LANES):
+        count = min(LANES, len(old) - n)
+        h = decay * load(old, (n,), count) + drive * load(B, (n,), count)
+        store(new, (n,), count, h)
+        out += h * load(C, (n,), count)
+    return total(out)
 
 
 @Kernel
@@ -170,15 +194,11 @@ def _mamba2_step(
             raw = item(projected, (b, 0, channels + mixed.size + head)) + item(dt_bias, (head,))
             dt, B = at_most(at_least(softplus(raw), least), most), channels + head * groups // heads * size
             decay = exp2(dt * -LOG2E * exp2(item(A_log, (head,)) * LOG2E))
+            B_row, C_row = mixed[0, B:], mixed[0, B + groups * size :]
             for p in range(width):
                 c = head * width + p
-                drive, out = dt * item(mixed, (0, c)), vector(0.0)
-                for n in range(0, size, LANES):
-                    count = min(LANES, size - n)
-                    h = decay * load(old, (b, head, p, n), count) + drive * load(mixed, (0, B + n), count)
-                    store(new, (b, head, p, n), count, h)
-                    out += h * load(mixed, (0, B + groups * size + n), count)
-                y[b, 0, c] = total(out) + D[head] * mixed[0, c]
+                out = _update(old[b, head, p], decay, dt * item(mixed, (0, c)), B_row, C_row, new[b, head, p])
+                y[b, 0, c] = out + D[head] * mixed[0, c]
 
         for c in range(0, channels, LANES):
             at, count = (b, 0, c), min(LANES, channels - c)
