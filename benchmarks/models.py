@@ -12,13 +12,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import hf_longctx as lc
 from benchmarks.measure import Work
 
-# The layers of Mamba-130m, Mamba2-130m and SmolLM2-135M, and a hybrid of the last two kinds.
+# The layers of Mamba-130m, Mamba2-130m and SmolLM2-135M, a hybrid of the last two kinds, and Qwen3.5-0.8B's
+# Gated DeltaNet layers with next to no MLP.
 SHAPES: dict[str, dict[str, Any]] = {
     "mamba": {"hidden_size": 768, "state_size": 16},
     "mamba2": {"hidden_size": 768, "state_size": 128, "num_heads": 24, "head_dim": 64, "n_groups": 1},
     "llama": {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3},
     "bamba": {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12, "num_key_value_heads": 4}
     | {"mamba_n_heads": 24, "mamba_d_state": 128, "mamba_n_groups": 1},
+    "qwen3_5_text": {"hidden_size": 1024, "intermediate_size": 8, "linear_num_value_heads": 16},
 }
 _TINY_ATTENTION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 _TINY_SHAPES: dict[str, dict[str, Any]] = {
