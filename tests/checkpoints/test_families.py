@@ -172,6 +172,8 @@ def test_unsupported_checkpoints_are_named(family, fields, message, tmp_path):
         ("mamba1", {}, "mamba"),
         ("mamba2", {"mamba2_groups": 1}, "mamba2"),
         ("decoder", {"mixers": ["mamba2", "attention"], "mamba2_groups": 1}, "granitemoehybrid"),
+        ("decoder", {"mixers": ["mamba1", "attention"], "mamba1_inner_norms": True, "use_rope": False}, "jamba"),
+        ("decoder", {"mixers": ["short_conv", "attention"], "qk_norm": True}, "lfm2"),
     ],
 )
 def test_a_new_model_exports_to_a_family_that_fits(kind, fields, family):

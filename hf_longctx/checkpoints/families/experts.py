@@ -11,6 +11,7 @@ from hf_longctx.models.config import BackboneConfig
 
 # transformers adds the balancing loss if it is asked for the routers' logits.
 BALANCING = same("router_aux_loss_coef") | {"balance_experts": "output_router_logits"}
+NO_BALANCING = {"output_router_logits": False}  # a stock model without experts fails if it is asked for them
 _OF_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 

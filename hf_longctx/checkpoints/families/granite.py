@@ -24,7 +24,8 @@ def _read_experts(theirs: PreTrainedConfig) -> Fields:
 
 def _write_experts(ours: LongCtxHybridConfig) -> Fields:
     if not ours.num_experts:
-        return {"shared_intermediate_size": ours.intermediate_size, "num_local_experts": 0, "num_experts_per_tok": 0}
+        dense = {"shared_intermediate_size": ours.intermediate_size, "num_local_experts": 0, "num_experts_per_tok": 0}
+        return dense | experts.NO_BALANCING
     counts = {"num_local_experts": ours.num_experts, "num_experts_per_tok": ours.num_experts_per_tok}
     return counts | {"intermediate_size": ours.expert_size, "shared_intermediate_size": ours.shared_expert_size}
 

@@ -38,7 +38,7 @@ def _write_period(name: str, layers: list[int], total: int) -> Fields:
 def _write(ours: LongCtxHybridConfig) -> Fields:
     fields = _write_period("attn", ours.attention_layers, ours.num_hidden_layers) | write_head_dim(ours)
     if not (routed := experts.routed_layers(ours)):
-        return fields | {"num_experts": 1, "num_experts_per_tok": 1}
+        return fields | {"num_experts": 1, "num_experts_per_tok": 1} | experts.NO_BALANCING
     fields |= {"num_experts": ours.num_experts, "num_experts_per_tok": ours.num_experts_per_tok}
     return fields | {"intermediate_size": ours.expert_size} | _write_period("expert", routed, ours.num_hidden_layers)
 

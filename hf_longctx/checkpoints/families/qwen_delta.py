@@ -41,7 +41,7 @@ def _write(ours: LongCtxHybridConfig) -> Fields:
 
 
 def _write_moe(ours: LongCtxHybridConfig) -> Fields:
-    return _write(ours) | {"num_experts": ours.num_experts}
+    return _write(ours) | {"num_experts": ours.num_experts} | ({} if ours.num_experts else experts.NO_BALANCING)
 
 
 def _write_next(ours: LongCtxHybridConfig) -> Fields:
