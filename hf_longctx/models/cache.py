@@ -83,6 +83,16 @@ class StateLayer(DynamicLayer):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
+    def reorder_last(self, rows: Tensor, count: int) -> None:
+        """Reorder the rows, whose keys and values differ only in the last `count` tokens. Those change in place."""
+        self.progress = self.progress.map(lambda t: t[rows.to(t.device)])
+        for name, whole in self.state.items():
+            if name in PER_TOKEN:
+                last = whole[:, :, max(whole.shape[2] - count, 0) :]
+                last.copy_(last[rows.to(last.device)])
+            else:
+                self.state[name] = whole[rows.to(whole.device)]
+
     def batch_select_indices(self, indices: Tensor) -> None:
         self._map(lambda t: t[torch.as_tensor(indices, device=t.device)])
 
@@ -110,6 +120,23 @@ class StateLayer(DynamicLayer):
     def _map(self, change: Callable[[Tensor], Tensor]) -> None:
         self.state = {name: change(t) for name, t in self.state.items()}
         self.progress = self.progress.map(change)
+
+
+def reorder_beams(cache: Cache, beams: Tensor, common: Tensor | None) -> Tensor:
+    """Give row i the state of row `beams[i]`, without copying the keys and values that the two have in common.
+
+    `common` is (rows, rows): the number of first columns that two rows share, as the call before returned it. Without
+    it all is copied, into tensors that nobody else holds, so that later calls may write into them.
+    """
+    seen, beams_here = progress_of(cache).seen, beams.cpu()
+    if common is None:
+        cache.reorder_cache(beams)
+        common = torch.zeros(len(beams), len(beams), dtype=torch.long).fill_diagonal_(seen)
+    else:
+        differing = seen - int(common.fill_diagonal_(seen)[torch.arange(len(beams)), beams_here].min())
+        for layer in cache.layers:
+            layer.reorder_last(beams, differing)
+    return common[beams_here][:, beams_here]
 
 
 def progress_of(cache: Cache | None) -> Progress:

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
+from transformers.cache_utils import Cache
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hf_longctx.compat import CACHE, CACHE_NAMES
 from hf_longctx.messages import InputError
+from hf_longctx.models.cache import reorder_beams
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.static_cache import StaticStateCache
 
@@ -62,6 +64,14 @@ class LongCtxGenerationMixin(GenerationMixin):
                 criterion.max_position_embeddings = self.config.length_limit
         return criteria
 
+    def _reorder_cache(self, cache: Cache, beams: Tensor) -> Cache:
+        """A step of beam search. The beams share their prompt and most of their answers, so little has to move."""
+        if isinstance(cache, StaticStateCache):
+            cache.reorder_cache(beams)
+        elif cache is not None:
+            cache.common_columns = reorder_beams(cache, beams, getattr(cache, "common_columns", None))
+        return cache
+
     def _prefill(
         self,
         input_ids: Tensor,
@@ -75,6 +85,8 @@ class LongCtxGenerationMixin(GenerationMixin):
         chunk its own part of the mask, so that the time stays linear in the length of the prompt.
         """
         cache, mask, positions = (model_kwargs.get(name) for name in (CACHE, "attention_mask", "position_ids"))
+        if cache is not None:
+            cache.common_columns = None  # an earlier search may have left it, and others may hold its tensors now
         embedded = is_first_iteration and model_kwargs.get("inputs_embeds") is not None
         prompt = model_kwargs["inputs_embeds"] if embedded else input_ids
         if self.config.rope_fixed_up_to is not None and positions is not None:

@@ -88,6 +88,18 @@ def test_a_window_holds_at_most_one_block_more(kind):
     assert sizes == {least.shape[2], least.shape[2] + 5}
 
 
+@pytest.mark.parametrize("kind", ATTENDING)
+def test_beam_search_copies_the_whole_cache_only_once_and_spares_a_copy_of_its_prefix(kind, monkeypatch):
+    model, ids, cache, copies = tiny(kind), tokens(2, 20), DynamicCache(), []
+    stepped(model, ids[:, :17].repeat_interleave(4, 0), cache)
+    kept, reorder = shallow(cache), DynamicCache.reorder_cache
+    monkeypatch.setattr(DynamicCache, "reorder_cache", lambda *args: copies.append(reorder(*args)))
+    wanted = generate(model, ids, 30, use_cache=False, num_beams=4)
+    for own in (cache, kept):
+        same(generate(model, ids, 30, cache=own, num_beams=4), wanted)
+    assert len(copies) == 2
+
+
 def shallow(cache):
     other = copy.copy(cache)
     other.layers = [copy.copy(layer) for layer in cache.layers]

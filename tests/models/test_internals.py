@@ -13,7 +13,8 @@ from tests.helpers import DEVICE, close, logits, python, tiny, tiny_config, toke
 
 def test_generate_still_has_each_private_method_that_is_overridden():
     overridden = [name for name in vars(LongCtxGenerationMixin) if name[0] == "_" and name[1] != "_"]
-    assert overridden and [name for name in overridden if not hasattr(GenerationMixin, name)] == []
+    missing = [name for name in overridden if not hasattr(GenerationMixin, name)]
+    assert overridden and missing == ["_reorder_cache"]  # beam search calls it if it exists: see test_growing_cache.py
 
 
 def test_a_flash_attention_gets_the_documents_and_the_window(monkeypatch):
