@@ -10,6 +10,7 @@ from hf_longctx.layers.contract import PER_TOKEN, Context, MixerSpec, Part, Shap
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.cost import Activations, Step
 from hf_longctx.layers.init import projection
+from hf_longctx.layers.linears import project
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
 from hf_longctx.ops.attention.decode import decode_in_place, slot_of
@@ -93,7 +94,7 @@ class Attention(Part):
 
     def forward(self, hidden: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
         segments, pattern, new_state = context.segments, context.pattern_of(self.layer_idx), {}
-        q, k, v, gate = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden), None
+        (q, k, v), gate = project(hidden, self.q_proj, self.k_proj, self.v_proj), None
         if self.gated:
             q, gate = (half.flatten(2) for half in q.unflatten(2, (self.query_heads, -1)).chunk(2, -1))
         if self.conv1d is not None:
@@ -120,7 +121,7 @@ class Attention(Part):
         return self._output(out.flatten(2), gate), new_state
 
     def _output(self, attended: Tensor, gate: Tensor | None) -> Tensor:
-        return self.o_proj(attended if gate is None else attended * gate.sigmoid())
+        return project(attended if gate is None else attended * gate.sigmoid(), self.o_proj)[0]
 
     def heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         """(batch, length, heads · d) → (batch, length, heads, d)."""

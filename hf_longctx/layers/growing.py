@@ -4,13 +4,15 @@ Only that room is ever written, and only once, so no tensor that was handed out 
 cropped or reordered holds other tensors, which get room of their own on their next step.
 """
 
+import weakref
+
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 BLOCK = 256  # tokens of room. A cache that is shorter than this is quicker to copy.
 
-_buffers = WeakTensorKeyDictionary()  # for each tensor that has room, the longer one that it is the beginning of
+# By the id of each tensor that has room: the longer one that it begins, and what removes the entry with it.
+_buffers: dict[int, tuple[Tensor, weakref.ref]] = {}
 
 
 def append(old: Tensor, new: Tensor) -> Tensor:
@@ -20,16 +22,17 @@ def append(old: Tensor, new: Tensor) -> Tensor:
     (batch, heads, cached, width), total = old.shape, old.shape[2] + new.shape[2]
     if not new.shape[2] < BLOCK <= cached:
         return torch.cat([old, new], 2)
-    buffer = _buffers.pop(old, None)
+    buffer = _buffers.pop(id(old), [None])[0]
     if buffer is None or buffer.shape[2] < total or buffer.is_inference() != torch.is_inference_mode_enabled():
         buffer = old.new_empty(batch, heads, cached + BLOCK, width)
         buffer.narrow(2, 0, cached).copy_(old)
     buffer.narrow(2, cached, total - cached).copy_(new)
     joined = buffer.narrow(2, 0, total)
     if total < buffer.shape[2]:
-        _buffers[joined] = buffer
+        key = id(joined)
+        _buffers[key] = buffer, weakref.ref(joined, lambda _: _buffers.pop(key, None))
     return joined
 
 
 def has_room(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and x in _buffers
+    return not torch.compiler.is_compiling() and id(x) in _buffers

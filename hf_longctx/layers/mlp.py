@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 from hf_longctx.layers.contract import FeedForwardSpec, Part, scaled
 from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection
+from hf_longctx.layers.linears import project
 from hf_longctx.messages import InputError, unknown
 
 
@@ -51,7 +52,9 @@ class MLP(Part):
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         if self.gate_proj is None:
-            inner = self.activation(scaled(self.up_proj(hidden), self.inner_multiplier))
+            inner = self.activation(scaled(project(hidden, self.up_proj)[0], self.inner_multiplier))
         else:
-            inner = self.activation(scaled(self.gate_proj(hidden), self.inner_multiplier)) * self.up_proj(hidden)
-        return scaled(self.down_proj(inner), self.multiplier), None
+            gate, inner = project(hidden, self.gate_proj, self.up_proj)
+            gate = self.activation(scaled(gate, self.inner_multiplier))
+            inner = gate * inner
+        return scaled(project(inner, self.down_proj)[0], self.multiplier), None

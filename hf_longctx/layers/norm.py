@@ -28,7 +28,10 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None, gate: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """x is (batch, length, width). Returns the norm of `(x + residual) · silu(gate)`, and `x + residual`."""
-        weight, plain = self.weight, residual is None and gate is None and self.groups == 1 and not self.center
+        weight = self.weight
+        if residual is not None and gate is None and x.dtype == torch.float32 and cpu_step.applies(x, weight):
+            x, residual = x + residual, None
+        plain = residual is None and gate is None and self.groups == 1 and not self.center
         if self.offset:
             y, total = add_norm(NormArgs(x, widen(weight) + 1, self.bias, residual, gate, self.eps, self.groups))
             return y.to(weight.dtype), total

@@ -13,21 +13,23 @@ Frequencies = tuple[Tensor, float]  # the angle per position of each pair, and t
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # (batch, length, 1, pairs)
-    sin: Tensor
+    cos: Tensor  # (batch, length, 1, 2 · pairs): each pair's, for its first feature and then for its second
+    sin: Tensor  # the same, but negated for the first
 
     def apply(self, x: Tensor) -> Tensor:
         """x is (batch, length, heads, d). Feature i pairs with feature i + pairs; any others stay as they are."""
-        cos, sin, pairs = self.cos.to(x), self.sin.to(x), self.cos.shape[-1]
-        first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+        width = self.cos.shape[-1]
+        if width < x.shape[-1]:
+            return torch.cat([self.apply(x[..., :width]), x[..., width:]], -1)
+        return x.roll(width // 2, -1).mul_(self.sin.to(x)).add_(x * self.cos.to(x))
 
 
 def rotation_by(given: Frequencies, positions: Tensor) -> Rotation:
     """The rotation of tokens at `positions`, which is (batch, length)."""
     inverse, scale = given
     angles = (positions[..., None].float() * inverse.to(positions.device))[:, :, None]
-    return Rotation(angles.cos() * scale, angles.sin() * scale)
+    cos, sin = angles.cos() * scale, angles.sin() * scale
+    return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
 
 def frequencies(config: PreTrainedConfig, lengths: Tensor | None = None) -> Frequencies:

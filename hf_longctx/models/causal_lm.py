@@ -12,6 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
 from hf_longctx.compat import CACHE
+from hf_longctx.layers.linears import project
 from hf_longctx.messages import InputError
 from hf_longctx.models import graphed, long_rows
 from hf_longctx.models.backbone import BaseModel
@@ -105,7 +106,7 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         )
         if not (self.training and loss is not None if skip_logits is None else skip_logits):
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = self.lm_head(hidden[:, kept])
+            logits = project(hidden[:, kept], self.lm_head)[0]
         return CausalLMOutputWithPast(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE: outputs.get(CACHE)}
         )

@@ -23,3 +23,11 @@ def cpu_has_bfloat16() -> bool:
 def has_hooks(module: nn.Module) -> bool:
     """Whether torch or accelerate runs other code around the module's forward pass."""
     return bool(module._forward_hooks or module._forward_pre_hooks or hasattr(module, "_hf_hook"))
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether calling the module would run `nn.Linear`'s forward pass, and nothing else."""
+    for_all = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    if type(module) is not nn.Linear or "forward" in module.__dict__:  # accelerate sets that
+        return False
+    return not (for_all or module._forward_hooks or module._forward_pre_hooks)

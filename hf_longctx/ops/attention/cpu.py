@@ -6,12 +6,13 @@ so that one row uses them all, and their softmaxes are merged at the end.
 
 import numpy as np
 import torch
+from numba import njit, prange
 from torch import Tensor
 
-from hf_longctx.ops.cpu.arrays import Array, array, tensor
-from hf_longctx.ops.cpu.launch import Kernel, threads_for
+from hf_longctx.ops.cpu.arrays import Array, array, step_array, tensor
+from hf_longctx.ops.cpu.launch import FLUSH_TO_ZERO, ParallelKernel, threads_for
 from hf_longctx.ops.cpu.maths import LOG2E, exp2, helper, matmul, scratch
-from hf_longctx.ops.cpu.simd import LANES, item, load, prefetch, store, total, vector
+from hf_longctx.ops.cpu.simd import LANES, item, load, prefetch, store, swap_float_mode, total, vector
 
 _KEYS = 64  # of a block
 _AHEAD = 16  # keys between the one that is asked for and the one that is used
@@ -26,9 +27,8 @@ def step(q: Tensor, k: Tensor, v: Tensor, spans: Array, scale: float) -> Tensor:
     keys, values = (array(t.view(torch.uint16) if t.dtype == torch.bfloat16 else t) for t in (k, v))
     workers, (batch, heads, group, _) = threads_for(values.size), q.shape
     sums = np.empty((workers, batch, heads, group, v.shape[3] + 2), np.float32)
-    _step(workers, array(q), spans, scale * LOG2E, sums, keys, values)
     out = np.empty((batch, heads, group, v.shape[3]), np.float32)
-    _merge(1, sums, out)
+    _step(workers, step_array(q), spans, scale * LOG2E, sums, out, keys, values)
     return tensor(out, v.dtype)
 
 
@@ -71,10 +71,10 @@ def _weigh(scores: Array, g: int, count: int, top: Array, mass: Array, out: Arra
     mass[0, g] += total(added)
 
 
-@Kernel
-def _step(worker: int, workers: int, q: Array, spans: Array, scale: float, sums: Array, k: Array, v: Array) -> None:
+@njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _share(worker: int, workers: int, q: Array, spans: Array, scale: float, sums: Array, k: Array, v: Array) -> None:
     """Fill `sums` with each head's weighted values, its highest score and the sum of its weights, for this share."""
-    (batch, heads, group, _), width = q.shape, v.shape[3]
+    (batch, heads, group, _), width, mode = q.shape, v.shape[3], swap_float_mode(FLUSH_TO_ZERO)
     rows = group + -group % 4  # as `matmul` takes them
     queries, scores, out = scratch(rows, width, sums), scratch(rows, _KEYS, sums), scratch(rows, width, sums)
     top, mass = scratch(1, rows, sums), scratch(1, rows, sums)
@@ -95,14 +95,17 @@ def _step(worker: int, workers: int, q: Array, spans: Array, scale: float, sums:
             sums[worker, b, h, g, width], sums[worker, b, h, g, width + 1] = top[0, g], mass[0, g]
             for c in range(width):
                 sums[worker, b, h, g, c] = out[g, c]
+    swap_float_mode(mode)
 
 
-@Kernel
-def _merge(worker: int, workers: int, sums: Array, out: Array) -> None:
+@helper
+def _merge(sums: Array, out: Array) -> None:
     width = out.shape[3]
     for b, h, g in np.ndindex(out.shape[:3]):
         shares, merged = sums[:, b, h, g], out[b, h, g]
-        highest, mass, merged[:] = shares[:, width].max(), 0.0, 0
+        highest, mass, merged[:] = shares[0, width], 0.0, 0
+        for share in shares:
+            highest = max(highest, share[width])
         for share in shares:
             weight = np.exp2(share[width] - highest)
             mass += weight * share[width + 1]
@@ -110,3 +113,13 @@ def _merge(worker: int, workers: int, sums: Array, out: Array) -> None:
                 merged[c] += weight * share[c]
         for c in range(width):
             merged[c] /= mass
+
+
+@ParallelKernel
+def _step(workers: int, q: Array, spans: Array, scale: float, sums: Array, out: Array, k: Array, v: Array) -> None:
+    if workers == 1:
+        _share(0, 1, q, spans, scale, sums, k, v)
+    else:
+        for worker in prange(workers):
+            _share(np.intp(worker), workers, q, spans, scale, sums, k, v)
+    _merge(sums, out)

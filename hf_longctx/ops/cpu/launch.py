@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
@@ -18,7 +19,7 @@ _WORK_PER_THREAD = 40_000  # elements; below this, waking a thread costs more th
 
 # Exceptions masked, and subnormal numbers read and written as zero. A decaying state passes through them, and x86
 # takes a hundred times as long over each.
-_FLUSH_TO_ZERO = 0x9FC0
+FLUSH_TO_ZERO = 0x9FC0
 
 
 def _compiler(function: Callable[..., object], **options: bool) -> Dispatcher:
@@ -62,8 +63,31 @@ class Kernel:
             _pool.run(self._compiled[number], workers, args)
 
 
+class ParallelKernel:
+    """Decorates `function(workers, *args)`, which has its own `numba.prange(workers)` unless `workers` is 1.
+
+    Its threads start some 40 µs sooner than a `Kernel`'s, which counts in decoding. They cannot raise, and they set
+    their own floating-point mode.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._dispatcher = _compiler(function, no_cfunc_wrapper=True, parallel=True)
+        self._compiled: dict[object, Callable[..., None]] = {}
+
+    def __call__(self, workers: int, *args: Any) -> None:
+        if (compiled := self._compiled.get(args[-1].dtype)) is None:
+            threads = torch.get_num_threads()
+            compiled = self._compiled[args[-1].dtype] = self._dispatcher.compile((types.intp, *map(_type_of, args)))
+            if torch.get_num_threads() != threads:  # numba's pool sets OpenMP's count when it starts
+                torch.set_num_threads(threads)
+        if workers == 1:
+            compiled(1, *args)
+        else:
+            _pool.enter(compiled, workers, args)
+
+
 def _run(compiled: Callable[..., None], workers: int, args: tuple[object, ...], worker: int) -> None:
-    mode = _set_float_mode(_FLUSH_TO_ZERO)
+    mode = _set_float_mode(FLUSH_TO_ZERO)
     try:
         compiled(worker, workers, *args)
     finally:
@@ -77,6 +101,7 @@ class _Pool:
         self._lock = threading.Lock()  # not all of numba's thread pools take two launches at once
         self._callback = ctypes.CFUNCTYPE(None, ctypes.c_ssize_t)(self._work)
         self._job: functools.partial[None] | None = None
+        self._caller = threading.local()
         self._errors: list[BaseException] = []
         self._launch: Callable[[object, int], None] | None = None
 
@@ -86,7 +111,7 @@ class _Pool:
             self._job, self._errors = functools.partial(_run, compiled, workers, args), []
             try:
                 self._launch = self._launch or _fan_out.compile((numba.typeof(self._callback), types.intp))
-                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+                self._follow_torch()
                 self._launch(self._callback, workers)
             finally:
                 self._job = None
@@ -94,6 +119,19 @@ class _Pool:
                 torch.set_num_threads(threads)
             if self._errors:
                 raise self._errors.pop()
+
+    def enter(self, compiled: Callable[..., None], workers: int, args: tuple[object, ...]) -> None:
+        """Call a function that starts the threads itself."""
+        with self._lock:
+            self._follow_torch()
+            compiled(workers, *args)
+
+    def _follow_torch(self) -> None:
+        """Give numba torch's number of threads. That is slow, and holds only for the thread that calls."""
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        if getattr(self._caller, "threads", None) != threads:
+            numba.set_num_threads(threads)
+            self._caller.threads = threads
 
     def _work(self, worker: int) -> None:
         assert self._job is not None
