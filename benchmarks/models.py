@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_longctx as lc
 from benchmarks.measure import Work
+from hf_longctx.layers.linears import project
 
 # The layers of Mamba-130m, Mamba2-130m and SmolLM2-135M, a hybrid of the last two kinds, and Qwen3.5-0.8B's
 # Gated DeltaNet layers with next to no MLP.
@@ -102,9 +103,10 @@ def _step(model: nn.Module, batch: dict[str, Tensor]) -> Work:
 def decode(family: str, name: str, length: int, like: Tensor) -> Work:
     """Forward passes of one token through 24 layers, after a prompt of `length`."""
     model = _load(Model(family, 24, 50280), name, like).eval()
-    if name == "linear layers":
+    if name.startswith("linear layers"):
         parts = _linears(model, 1, like)
-        return torch.no_grad()(lambda: [f(x) for _ in range(DECODED) for f, x in parts])
+        apply = project if name == "linear layers, on our kernel" else lambda x, linear: linear(x)
+        return torch.no_grad()(lambda: [apply(x, f) for _ in range(DECODED) for f, x in parts])
     ids = torch.randint(256, (1, length), device=like.device)
     with torch.no_grad():
         cache = {key: value for key, value in model(ids, use_cache=True).items() if key != "logits"}

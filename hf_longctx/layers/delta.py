@@ -11,6 +11,7 @@ from hf_longctx.layers.contract import Context, MixerSpec, Part, Shapes, State, 
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.cost import Activations, Step
 from hf_longctx.layers.init import projection, step_bias, uniform
+from hf_longctx.layers.linears import project
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
 from hf_longctx.ops.delta_rule.op import delta_rule
@@ -97,16 +98,17 @@ class GatedDeltaNet(Part):
         args = DeltaArgs(v, q, k, g, beta, state.get("scan"), segments.starts)
         y, scan_state = delta_rule(args) if context.split is None else _by_heads(args, context.split)
         y = self.norm(y.flatten(1, 2))[0].view(z.shape).to(z.dtype) * F.silu(z)
-        return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
+        return project(y, self.out_proj)[0], {"conv": conv_state, "scan": scan_state}
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """q, k and v side by side, the gate z, and what β and the decay come from."""
         if not self.is_fused:
-            return self.in_proj_qkv(hidden), self.in_proj_z(hidden), self.in_proj_b(hidden), self.in_proj_a(hidden)
+            mixed, z = project(hidden, self.in_proj_qkv, self.in_proj_z)
+            return mixed, z, self.in_proj_b(hidden), self.in_proj_a(hidden)
         # A fused projection gives all that belongs to the first key head, then all of the second, and so on.
         shares = [size // self.groups for size in (*self.sizes, self.sizes[2])]
-        q, k, v, z = (t.flatten(2) for t in self.in_proj_qkvz(hidden).unflatten(2, (self.groups, -1)).split(shares, -1))
-        b, a = (t.flatten(2) for t in self.in_proj_ba(hidden).unflatten(2, (self.groups, -1)).chunk(2, -1))
+        qkvz, ba = (t.unflatten(2, (self.groups, -1)) for t in project(hidden, self.in_proj_qkvz, self.in_proj_ba))
+        q, k, v, z, b, a = (t.flatten(2) for t in (*qkvz.split(shares, -1), *ba.chunk(2, -1)))
         return torch.cat([q, k, v], -1), z, b, a
 
 

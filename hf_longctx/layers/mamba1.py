@@ -12,6 +12,7 @@ from hf_longctx.layers.contract import Context, Part, Shapes, State, check_posit
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection
+from hf_longctx.layers.linears import project
 from hf_longctx.layers.mamba import MambaSpec, is_cpu_step
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
@@ -101,9 +102,9 @@ class Mamba1(Part):
         return torch.cat([norm(t)[0] for norm, t in zip(self.norms, selection.split_with_sizes(self.sizes, -1))], -1)
 
     def _cpu_step(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:
-        steps, conv, projected = cpu_step.kernels(), self.conv1d, self.in_proj(hidden)
+        steps, conv, projected = cpu_step.kernels(), self.conv1d, project(hidden, self.in_proj)[0]
         x, conv_state = steps.conv_step(projected, conv.weight, conv.bias, state["conv"])
         selection = self._select(x)
         delta = self.dt_proj(selection.narrow(2, 0, self.sizes[0]))
         y, scan_state = steps.mamba1_step(x, projected, delta, selection, self.A_log, self.D, state["scan"])
-        return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
+        return project(y, self.out_proj)[0], {"conv": conv_state, "scan": scan_state}

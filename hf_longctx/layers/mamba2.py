@@ -14,6 +14,7 @@ from hf_longctx.layers.contract import Context, Part, Shapes, State, check_posit
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection, step_bias, uniform
+from hf_longctx.layers.linears import project
 from hf_longctx.layers.mamba import MambaSpec, is_cpu_step
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError, unknown
@@ -102,11 +103,11 @@ class Mamba2(Part):
             log_decay = (dt.sum(1) * args.A)[..., None, None]
             args = args._replace(state=context.split.initial_state(ssd(args)[1], log_decay, segments.starts))
         y, scan_state = ssd(args)
-        return self.out_proj(self._gate(y.flatten(2), z)), {"conv": conv_state, "scan": scan_state}
+        return project(self._gate(y.flatten(2), z), self.out_proj)[0], {"conv": conv_state, "scan": scan_state}
 
     def _project(self, hidden: Tensor) -> Tensor:
         """z, x, B, C and Δ, side by side."""
-        projected = self.in_proj(hidden)
+        (projected,) = project(hidden, self.in_proj)
         if self.multipliers is None:
             return projected
         parts = projected.split_with_sizes([self.sizes[0], *self.conv_sizes, self.heads], -1)
@@ -127,4 +128,4 @@ class Mamba2(Part):
             norm.weight,
             (self.groups, float(least), float(math.inf if most is None else most), norm.eps),
         )
-        return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
+        return project(y, self.out_proj)[0], {"conv": conv_state, "scan": scan_state}

@@ -8,6 +8,7 @@ from hf_longctx.layers.contract import Context, MixerSpec, Part, Shapes, State, 
 from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection
+from hf_longctx.layers.linears import project
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,6 @@ class ShortConv(Part):
         self.out_proj = projection(width, width, bias, "output")
 
     def forward(self, hidden: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
-        in_gate, out_gate, x = self.in_proj(hidden).chunk(3, -1)
+        in_gate, out_gate, x = project(hidden, self.in_proj)[0].chunk(3, -1)
         y, conv_state = self.conv1d(in_gate * x, context, state.get("conv"))
-        return self.out_proj(out_gate * y), {"conv": conv_state}
+        return project(out_gate * y, self.out_proj)[0], {"conv": conv_state}

@@ -1,5 +1,6 @@
 """Between torch's tensors and the arrays that the kernels take."""
 
+import ctypes
 import functools
 import itertools
 import math
@@ -58,15 +59,16 @@ def array(x: Tensor | None, ndim: int = 0, dtype: type = np.float32) -> Array:
 
 
 def parameter_array(x: Tensor | None) -> Array:
-    """Like `array`, for a parameter that each decoding step reads. The view is kept on it until its memory moves."""
-    if x is None or x.dtype != torch.float32:
+    """Like `array`, but quicker, for a parameter that each decoding step reads. The result must not outlive `x`."""
+    if x is None or x.dtype != torch.float32 or not (x.is_cpu and x.is_contiguous()):
         return array(x, 1)
-    address, view = getattr(x, "_as_array", (None, None))
-    if address != x.data_ptr():
-        view = array(x.detach())
-        if x.is_contiguous():  # otherwise it may be a copy, which would go stale
-            x._as_array = x.data_ptr(), view  # type: ignore[attr-defined]
-    return view
+    return _floats_at(x.data_ptr(), x.shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _floats_at(address: int, shape: tuple[int, ...]) -> Array:
+    """A view that owns no memory. It suits any tensor of this shape that lies there, now or later."""
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), tuple(shape))
 
 
 def step_array(x: Tensor) -> Array:
