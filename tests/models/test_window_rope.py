@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import hf_longctx as lc
-from tests.helpers import close, logits, tiny, tiny_config, tokens
+from tests.flash import flash_kernel
+from tests.helpers import DEVICE, close, logits, tiny, tiny_config, tokens
 from tests.models.test_generation import generate, same
 from tests.models.test_static_cache import STATIC, left_padding
 
@@ -48,6 +49,14 @@ def test_the_cache_changes_nothing(case, mode):
 def test_the_static_cache(case):
     model, ids = mixed(case), tokens(2, 25)
     same(generate(model, ids, **STATIC), generate(model, ids, use_cache=False))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the real kernel needs half precision")
+def test_the_flash_kernel_takes_sinks_beside_self_extend():
+    model, ids, mask = mixed("self_extend"), tokens(2, 25), left_padding(25, 0, 18)
+    with flash_kernel():
+        found = generate(model, ids, attention_mask=mask)
+    same(found, generate(model, ids, attention_mask=mask, use_cache=False))
 
 
 def test_it_traces_as_one_graph():
