@@ -27,6 +27,7 @@ Results = dict[int, dict[str, tuple[float, float]]]  # seconds and peak bytes, b
 ANY = (float("inf"), float("inf"))
 ON_GPU = (0, float("inf"))
 LOOPS = (512, 2048)  # without mamba_ssm, stock Mamba is a Python loop or keeps gigabytes per chunk
+DECODING = {"stock": ANY, "linear layers": ANY, "linear layers, on our kernel": (float("inf"), 0)}
 CASES = {
     "scan": Case(
         scans.scan, {"mambapy": (2048, 8192), "mamba_ssm": ON_GPU, "bandwidth floor": ANY}, [512, 2048, 20480]
@@ -34,9 +35,10 @@ CASES = {
     "ssd": Case(scans.chunked_scan, {"mamba_ssm": ON_GPU, "bandwidth floor": ANY}, [512, 2048, 20480]),
     "mamba1": Case(partial(models.step, "mamba"), {"stock": LOOPS, "linear layers": ANY}, [512, 4096, 40960]),
     "mamba2": Case(partial(models.step, "mamba2"), {"stock": LOOPS, "linear layers": ANY}, [512, 4096, 40960]),
+    "deltanet": Case(partial(models.step, "qwen3_5_text"), {"stock": (2048, 8192), "linear layers": ANY}, [2048]),
     "packed": Case(partial(models.step, "llama", documents=16), {"stock": ANY}, [2048, 8192], (8192, 32768)),
-    "decode1": Case(partial(models.decode, "mamba"), {"stock": ANY, "linear layers": ANY}, [16], (16,)),
-    "decode2": Case(partial(models.decode, "mamba2"), {"stock": ANY, "linear layers": ANY}, [16], (16,)),
+    "decode1": Case(partial(models.decode, "mamba"), DECODING, [16], (16,)),
+    "decode2": Case(partial(models.decode, "mamba2"), DECODING, [16], (16,)),
 }
 PACKAGES = ("mambapy", "mamba_ssm")
 

@@ -119,7 +119,8 @@ STOCK = {
     | _ATTENTION
     | {"hybrid_override_pattern": "M-*EME", "head_dim": 10, "mamba_num_heads": 4, "mamba_head_dim": 11, "n_groups": 2}
     | {"ssm_state_size": 7, "chunk_size": 16, "n_routed_experts": 5, "moe_intermediate_size": 12}
-    | {"moe_shared_expert_intermediate_size": 10, "routed_scaling_factor": 2.5},
+    | {"moe_shared_expert_intermediate_size": 10, "routed_scaling_factor": 2.5}
+    | {"time_step_min": 1e-12, "time_step_floor": 0.01},  # transformers 5.17 takes the first for a limit on Δ
     "falcon_h1": _STOCK_DECODER
     | _STOCK_MAMBA2
     | {"mamba_d_ssm": 30, "mamba_rms_norm": True, "mamba_norm_before_gate": False, "key_multiplier": 0.7}

@@ -6,12 +6,14 @@ from tests.helpers import DEVICE, close, gradients, same_gradients, tiny, tokens
 
 
 @pytest.mark.parametrize(
-    ("kind", "compiler"), [("decoder", "aot_eager"), ("hybrid", "aot_eager"), ("hybrid", "inductor")]
+    ("kind", "compiler"),
+    [("decoder", "aot_eager"), ("hybrid", "aot_eager"), ("hybrid", "inductor"), ("delta", "aot_eager")],
 )
 @pytest.mark.slow
 def test_one_graph_serves_every_length(kind, compiler):
     torch.compiler.reset()
-    model, counter = tiny(kind).train(), CompileCounterWithBackend(compiler)
+    mixers = {"mixers": ["deltanet", "none", "parallel", "short_conv"], "norm_type": "offset_rms"}
+    model, counter = tiny(kind, **mixers if kind == "delta" else {}).train(), CompileCounterWithBackend(compiler)
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     for length, document in [(41, 9), (70, 70), (99, 31), (35, 3)]:
         ids = tokens(1, length)
