@@ -171,3 +171,26 @@ def test_nemotrons_layers_are_stated_for_older_readers(tmp_path):
 def test_experts_are_not_lost_in_an_export():
     with pytest.raises(lc.InputError, match="layers with experts"):
         lc.to_stock(tiny(num_experts=3))
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16 weights", "autocast"])
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "falcon_h1", "falcon_mamba", "lfm2"])
+def test_half_precision_trains_and_decodes(family, autocast):
+    exact, ids = pair(family)[1], tokens(2, 40)
+    model = pair(family)[1].to(torch.float32 if autocast else torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        loss = model(ids, labels=ids).loss
+        assert model.generate(ids, max_new_tokens=3, eos_token_id=None).shape == (2, 43)
+    close(loss, exact(ids, labels=ids).loss, 3e-2)
+    assert all(grad.isfinite().all() for grad in gradients(model, loss).values())
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "falcon_h1"])
+def test_the_commands_extend_train_and_export_it(family, cli):
+    stock(family, eos_token_id=0, bos_token_id=None).save_pretrained("source")
+    cli("train --model source --tokenizer llama --data texts --max_length 64 --max_steps 2 --output_dir out")
+    cli("export out plain")
+    exported, ids = AutoModelForCausalLM.from_pretrained("plain"), tokens(1, 64).cpu()
+    assert exported.config.rope_parameters["rope_type"] == "yarn"
+    close(logits(exported, ids), logits(lc.from_checkpoint("out"), ids), 1e-4)
+    assert not torch.allclose(exported.lm_head.weight, lc.from_checkpoint("source").lm_head.weight)
