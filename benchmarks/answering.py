@@ -16,11 +16,13 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 import hf_longctx as lc
 from benchmarks.measure import peak_bytes, times
 from benchmarks.models import Clock, Model
+from hf_longctx.compat import CACHE
+from hf_longctx.models import cache as caching
 from hf_longctx.planning.memory import cache_bytes
 
 ANSWER = 48  # tokens
@@ -44,6 +46,19 @@ def answer(model: PreTrainedModel, length: int, options: dict[str, object]) -> R
     peak = peak_bytes(lambda: model.generate(ids, **options), ids.device)
     first, *later = (end - begin for begin, end in pairwise(clock.moments))
     return Result(first, statistics.median(later), peak)
+
+
+def answer_unread(model: PreTrainedModel, length: int) -> Result:
+    """Answer from a cache of random keys and values, which spares the time to read a prompt."""
+    config, cache = model.config, DynamicCache()
+    for index in range(config.num_hidden_layers):
+        keys, values = (torch.rand(1, config.num_key_value_heads, length - 1, config.head_dim) for _ in range(2))
+        if isinstance(config, lc.LongCtxConfig):
+            progress = caching.Progress(length - 1, torch.tensor([length - 1]))
+            caching.write(cache, progress, index, {"keys": keys, "values": values})
+        else:
+            cache.update(keys, values, index)
+    return Result(None, answer(model, length, {CACHE: cache}).token, None)
 
 
 def limit(model: PreTrainedModel, length: int) -> Result:
@@ -77,7 +92,7 @@ def write_gguf(stock: PreTrainedModel, path: Path) -> None:
     writer.close()
 
 
-def llama_bench(path: Path, length: int) -> Result:
+def llama_bench(path: Path, length: int, reads: bool) -> Result:
     """Time llama.cpp with its default settings. Its cache is float16, because `llama-bench` offers no float32."""
 
     def seconds(*test: object) -> float:
@@ -85,7 +100,8 @@ def llama_bench(path: Path, length: int) -> Result:
         done = subprocess.run(["llama-bench", *map(str, options)], capture_output=True, check=True)
         return json.loads(done.stdout)[0]["avg_ns"] / 1e9
 
-    return Result(seconds("-p", length, "-n", 0), seconds("-p", 0, "-n", ANSWER, "-d", length) / ANSWER, None)
+    first = seconds("-p", length, "-n", 0) if reads else None
+    return Result(first, seconds("-p", 0, "-n", ANSWER, "-d", length) / ANSWER, None)
 
 
 def show(length: int, who: str, result: Result) -> None:
@@ -99,15 +115,23 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 16_384, 65_536])
     parser.add_argument("--layers", type=int, default=4, help="of SmolLM2-135M's shape, which has 30")
     parser.add_argument("--without", nargs="+", default=[], choices=[*CONTENDERS, "llama.cpp"], metavar="CONTENDER")
+    parser.add_argument("--only-decoding", action="store_true", help="fill our cache and stock's with random values")
     args = parser.parse_args()
+    if args.only_decoding:
+        args.without += [name for name, options in CONTENDERS.items() if options]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     shape = Model("llama", args.layers, 49_152 * args.layers // 30)  # the head keeps its share of the weights
     stock = shape.stock(torch.float32, max_position_embeddings=max(args.lengths) + ANSWER).eval()
     ours = lc.from_checkpoint(stock, copy=False)
     models = {name: ours if name.startswith("ours") else stock for name in CONTENDERS if name not in args.without}
-    for name, model in models.items():  # this compiles the kernels
-        answer(model, 1024, CONTENDERS[name])
+
+    def run(name: str, length: int) -> Result:
+        model = models[name]
+        return answer_unread(model, length) if args.only_decoding else answer(model, length, CONTENDERS[name])
+
+    for name in models:  # this compiles the kernels
+        run(name, 1024)
 
     has_llama_cpp = "llama.cpp" not in args.without and shutil.which("llama-bench") and find_spec("gguf")
     print(f"float32, {args.layers} layers, {torch.get_num_threads()} threads.")
@@ -118,10 +142,10 @@ def main() -> None:
         if has_llama_cpp:
             write_gguf(stock, Path(folder, "model.gguf"))
         for length in args.lengths:
-            for name, model in models.items():
-                show(length, name, answer(model, length, CONTENDERS[name]))
+            for name in models:
+                show(length, name, run(name, length))
             if has_llama_cpp:
-                show(length, "llama.cpp", llama_bench(Path(folder, "model.gguf"), length))
+                show(length, "llama.cpp", llama_bench(Path(folder, "model.gguf"), length, not args.only_decoding))
             show(length, "limit", limit(ours, length))
 
 
