@@ -54,9 +54,9 @@ def write_row(text: list[int], length: int, encoder: Encoder, rng: random.Random
 @torch.no_grad()
 def measure(model: PreTrainedModel, row: Row) -> str:
     """Read the row in chunks, as `generate` would. A fact counts if each token of its value is the first choice."""
-    ids, cache, began = torch.tensor([row.ids]), DynamicCache(), time.perf_counter()
+    ids, cache, began = torch.tensor([row.ids]), DynamicCache(), (time.perf_counter(), time.process_time())
     hidden = torch.cat([model.model(chunk, cache=cache).last_hidden_state[0] for chunk in ids.split(CHUNK, 1)])
-    seconds = time.perf_counter() - began
+    seconds = f"{time.perf_counter() - began[0]:.1f} | {time.process_time() - began[1]:.1f}"
     size = sum(t.untyped_storage().nbytes() for layer in cache.layers for t in layer.state.values())
 
     def predicted(span: range) -> tuple[torch.Tensor, torch.Tensor]:
@@ -64,7 +64,7 @@ def measure(model: PreTrainedModel, row: Row) -> str:
 
     recalled = sum(torch.equal(logits.argmax(1), wanted) for logits, wanted in map(predicted, row.answers))
     perplexity = math.exp(F.cross_entropy(*predicted(row.last)))
-    return f"{recalled} of {len(row.answers)} | {perplexity:.2f} | {seconds:.1f} | {size / 2**20:,.0f}"
+    return f"{recalled} of {len(row.answers)} | {perplexity:.2f} | {seconds} | {size / 2**20:,.0f}"
 
 
 def main() -> None:
@@ -82,7 +82,8 @@ def main() -> None:
     rows = {n: write_row(book[n * args.length :], args.length, encoder, random.Random(n)) for n in args.rows}
 
     print(f"float32, {torch.get_num_threads()} threads.\n")
-    print(f"| model | row | facts | perplexity of the last {LAST} | seconds | cache MiB |\n|---|" + "---:|" * 5)
+    print(f"| model | row | facts | perplexity of the last {LAST} | seconds | of CPU | cache MiB |")
+    print("|---|" + "---:|" * 6)
     for name in args.models:
         model = lc.from_checkpoint(name, dtype="float32").eval()
         with torch.no_grad():

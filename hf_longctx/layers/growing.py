@@ -4,12 +4,16 @@ Only that room is ever written, and only once, so no tensor that was handed out 
 cropped or reordered holds other tensors, which get room of their own on their next step.
 """
 
+import math
 import weakref
 
 import torch
 from torch import Tensor
 
+from hf_longctx.ops.cpu import arrays
+
 BLOCK = 256  # tokens of room. A cache that is shorter than this is quicker to copy.
+HUGE = 1 << 22  # bytes, from which NumPy asks for huge pages
 
 # By the id of each tensor that has room: the longer one that it begins, and what removes the entry with it.
 _buffers: dict[int, tuple[Tensor, weakref.ref]] = {}
@@ -24,7 +28,7 @@ def append(old: Tensor, new: Tensor) -> Tensor:
         return torch.cat([old, new], 2)
     buffer = _buffers.pop(id(old), [None])[0]
     if buffer is None or buffer.shape[2] < total or buffer.is_inference() != torch.is_inference_mode_enabled():
-        buffer = old.new_empty(batch, heads, cached + BLOCK, width)
+        buffer = _allocate(old, (batch, heads, cached + BLOCK, width))
         buffer.narrow(2, 0, cached).copy_(old)
     buffer.narrow(2, cached, total - cached).copy_(new)
     joined = buffer.narrow(2, 0, total)
@@ -32,6 +36,14 @@ def append(old: Tensor, new: Tensor) -> Tensor:
         key = id(joined)
         _buffers[key] = buffer, weakref.ref(joined, lambda _: _buffers.pop(key, None))
     return joined
+
+
+def _allocate(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """On a CPU, a large buffer comes from NumPy, which asks for huge pages. Those are quicker to read."""
+    size = math.prod(shape) * like.itemsize
+    if not like.is_cpu or size < HUGE:
+        return like.new_empty(shape)
+    return torch.from_numpy(arrays.empty((-(-size // 4),))).view(like.dtype)[: math.prod(shape)].view(shape)
 
 
 def has_room(x: Tensor) -> bool:

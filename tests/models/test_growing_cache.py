@@ -138,6 +138,19 @@ def test_steps_may_change_between_inference_mode_no_grad_and_gradients():
     close(found, logits(model, ids)[:, 9:10])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_buffer_on_huge_pages_is_used_until_it_is_full(mode, dtype, monkeypatch):
+    monkeypatch.setattr(growing, "HUGE", 0)
+    with mode():
+        whole = torch.randn(1, 1, 15, 3).to(dtype)
+        joined, addresses = whole[:, :, :10], set()
+        for token in whole[:, :, 10:].split(1, 2):
+            joined = growing.append(joined, token)
+            addresses.add(joined.data_ptr())
+    assert torch.equal(joined, whole) and torch.equal(copy.deepcopy(joined), whole) and len(addresses) == 1
+
+
 def test_the_room_goes_with_its_cache():
     cache = DynamicCache()
     stepped(tiny(), tokens(1, 12), cache)

@@ -15,7 +15,7 @@ from hf_longctx.ops.cpu.maths import LOG2E, exp2, helper, matmul, scratch
 from hf_longctx.ops.cpu.simd import LANES, item, load, prefetch, store, swap_float_mode, total, vector
 
 _KEYS = 64  # of a block
-_AHEAD = 16  # keys between the one that is asked for and the one that is used
+_AHEAD = 8  # keys between the one that is asked for and the one that is used
 _NOTHING = -1e30  # the score of a key that is not there
 
 
