@@ -18,6 +18,7 @@ _CLASSES = {
 }
 CONFIGS: dict[str, type[LongCtxConfig | LongCtxHybridConfig]] = {config.model_type: config for config in _CLASSES}
 LORA_TARGETS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down", "in", "x", "dt", "out")]
+LORA_TARGETS += [f"in_proj_{name}" for name in ("qkv", "z", "b", "a", "qkvz", "ba")]  # Gated DeltaNet's
 
 
 def register() -> None:
