@@ -17,6 +17,14 @@ from hf_longctx.hub.names import is_hub_id, public_name
 Facts = dict[str, Any]  # JSON about a saved model, such as the provenance.json that models/publishing.py gathers
 LICENCE_FIELDS = ("license", "license_name", "license_link")
 INSTALL = "Run `pip install .` in a clone of its repository."
+_LAYER_NAMES = {
+    "mamba1": "Mamba-1",
+    "mamba2": "Mamba-2",
+    "deltanet": "Gated DeltaNet",
+    "short_conv": "short convolution",
+    "parallel": "attention beside Mamba-2",
+    "none": "feed-forward",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,14 @@ def _template() -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, finalize=_escaped, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"slug": _slug, "code": lambda text: Markup(json.dumps(text))}
+    environment.filters["layer_name"] = _layer_name
     return environment.get_template("card.md.jinja")
+
+
+def _layer_name(kind: str) -> str:
+    """Put a mixer's name in the config into words. Other words may follow it, such as "with a window"."""
+    mixer, space, rest = kind.partition(" ")
+    return _LAYER_NAMES.get(mixer, mixer) + space + rest
 
 
 def _metadata(facts: Facts, place: Place, base: str | None) -> ModelCardData:

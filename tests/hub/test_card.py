@@ -97,3 +97,8 @@ def test_transformers_blank_form_is_no_edit():
     notice = "This is the model card of a model. It was automatically generated."
     blank = str(ModelCard.from_template(ModelCardData(library_name="transformers", tags=[]), model_description=notice))
     assert not is_edited(blank.encode()) and is_edited(blank.replace("[More Information Needed]", "Me", 1).encode())
+
+
+def test_the_layers_are_named_in_words(tmp_path):
+    tiny("hybrid", mixers=["mamba2", "none", "short_conv", "none"], mlp_layers=[1, 3]).save_pretrained(tmp_path)
+    assert "| 1 Mamba-2, 2 feed-forward, 1 short convolution |" in (tmp_path / "README.md").read_text()
