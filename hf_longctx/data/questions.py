@@ -4,10 +4,11 @@ import hashlib
 import itertools
 import math
 import random
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -121,10 +122,7 @@ def write_questions(
     with ExitStack() as stack:
         files = {side: stack.enter_context(record_file(path)) for side, path in paths.items()}
         bar = stack.enter_context(tqdm(desc="Writing", total=sum(map(_pairs_wanted, contexts)), unit="question"))
-        pool = ThreadPoolExecutor(writer.workers)
-        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        each = pool.map if writer.workers > 1 else map
-        asked = each(lambda context: _find_pairs(context, writer, instruction, bar.update), contexts)
+        asked = stack.enter_context(closing(_ask_about_each(contexts, writer, instruction, bar.update)))
         for context, (found, counts) in zip(contexts, asked):
             outcomes += counts
             for sample in _samples(context, found):
@@ -178,14 +176,33 @@ def _pairs_wanted(context: Context) -> int:
     return len(context.kinds) + context.kinds.count("two_passages")
 
 
+def _ask_about_each(
+    contexts: Sequence[Context], writer: Writer, instruction: str | None, advance: Callable[[int], object]
+) -> Generator[tuple[list[Found], Counter[str]], None, None]:
+    """Find the pairs of each text, in order. Once this ends, as after an error, no worker makes another request."""
+    ended, pool = threading.Event(), ThreadPoolExecutor(writer.workers)
+
+    def ask(passage: str) -> str:
+        if ended.is_set():
+            raise CancelledError
+        return writer.reply(request_for(passage, instruction))
+
+    each = pool.map if writer.workers > 1 else map  # Ctrl-C reaches only the main thread
+    try:
+        yield from each(lambda context: _find_pairs(context, ask, advance), contexts)
+    finally:
+        ended.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 def _find_pairs(
-    context: Context, writer: Writer, instruction: str | None, advance: Callable[[int], object]
+    context: Context, ask: Callable[[str], str], advance: Callable[[int], object]
 ) -> tuple[list[Found], Counter[str]]:
     """Ask about one passage after another until there are enough pairs. Also count what became of the replies."""
     wanted, found, outcomes = _pairs_wanted(context), list[Found](), Counter[str]()
     for begin, end in context.passages[: _TRIES * wanted]:
         passage = context.text[begin:end]
-        pair = grounded_pair(writer.reply(request_for(passage, instruction)), passage)
+        pair = grounded_pair(ask(passage), passage)
         if isinstance(pair, str):
             outcomes[pair] += 1
         elif any(words(pair.question) == words(other.pair.question) for other in found):

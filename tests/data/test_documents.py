@@ -39,8 +39,8 @@ def write_pdf(path, lines=LINES, trailer=b""):
     Path(path).write_bytes(body + table + end)
 
 
-def write_docx(path):
-    body = "".join(f"<w:p><w:r><w:t>{line}</w:t></w:r></w:p>" for line in LINES)
+def write_docx(path, lines=LINES):
+    body = "".join(f"<w:p><w:r><w:t>{line}</w:t></w:r></w:p>" for line in lines)
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("word/document.xml", f"<w:document {WORD}><w:body>{body}</w:body></w:document>")
 

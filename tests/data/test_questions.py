@@ -3,12 +3,17 @@
 import itertools
 import json
 import re
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import hf_longctx as lc
+from hf_longctx.data.encode import Encoder
 from hf_longctx.data.grounding import grounded_pair
+from hf_longctx.data.questions import plan_contexts, write_questions
+from hf_longctx.data.sources import as_source
 from hf_longctx.evaluation import Reader
 from tests.data.writer_server import FACT, completion, honest, rooms, serving
 from tests.helpers import tokenizer
@@ -123,6 +128,27 @@ def test_a_stopped_run_goes_on_and_asks_nothing_twice(fault, cause, server, cli)
     server.faults, server.requests = iter(()), []
     cli(f"{server.command} --output out.jsonl")
     assert len(server.requests) == needed - 20 and records("out.jsonl") == records("whole.jsonl")
+
+
+def test_the_other_workers_stop_after_an_error(docs):
+    encoder, failed, asked = Encoder(tokenizer()), threading.Event(), []
+    contexts = plan_contexts(as_source("docs").open(), encoder, 16384, None, holds_out=False, seed=0)[:2]
+
+    def reply(said):
+        asked.append(said)
+        if FACT.search(said[-1])[0] in contexts[0].text:
+            raise lc.InputError("No such key.")
+        failed.wait(60)
+        return "Hello"
+
+    before = set(threading.enumerate())
+    with pytest.raises(lc.InputError, match="No such key"):
+        write_questions(contexts, SimpleNamespace(name="", workers=2, reply=reply), encoder, 16384, Path("out.jsonl"))
+    failed.set()
+    for thread in set(threading.enumerate()) - before:
+        if not thread.daemon:
+            thread.join(60)
+    assert len(asked) <= 2
 
 
 def test_what_is_sent(server, cli, monkeypatch):
