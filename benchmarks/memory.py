@@ -1,6 +1,7 @@
 """Peak memory of training steps on a CPU under Linux, each in a process of its own, as Markdown tables.
 
 peers:    4 layers of SmolLM2 with checkpointing, on documents of 1,024 tokens, beside stock and TRL
+growth:   how forward and backward grow with the length, on the same layers with a small vocabulary
 planner:  what `hf-longctx plan` predicts, beside what a step takes
 million:  a small pure Mamba on one document of 1,048,576 tokens, in chunks
 """
@@ -21,6 +22,7 @@ from benchmarks.measure import peak_bytes, status_bytes
 from hf_longctx.checkpoints.load import weights_of
 from hf_longctx.checkpoints.stock import adopt_copy
 from hf_longctx.compat import CHECKPOINTING
+from hf_longctx.models import cpu_checkpoints
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import plan
 
@@ -75,8 +77,30 @@ def peers(args: argparse.Namespace) -> None:
             before = length, peak
 
 
+def passes(length: int, document: int, dtype: str) -> float:
+    """The peak of forward and backward. With a large vocabulary, the head's gradient would set it in short rows."""
+    config = AutoConfig.from_pretrained(SMOL, num_hidden_layers=4, vocab_size=256)
+    model = lc.from_checkpoint(AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)), copy=False)
+    getattr(model.train(), f"{CHECKPOINTING}_enable")()
+
+    def step(tokens: int) -> None:
+        ids = torch.randint(256, (1, tokens))
+        model(ids, labels=ids, position_ids=torch.arange(tokens)[None] % document).loss.backward()
+
+    step(16)  # loads the kernels
+    return peak_bytes(lambda: step(length), torch.device("cpu"))
+
+
+def growth(args: argparse.Namespace) -> None:
+    short, long = args.lengths[0], args.lengths[-1]
+    low, high = (alone(passes, length, args.document, args.dtype) for length in (short, long))
+    print(f"| MiB at {short:,} tokens | at {long:,} | KiB per extra token |\n|---:|---:|---:|")
+    print(f"| {low / 2**20:,.0f} | {high / 2**20:,.0f} | {(high - low) / (long - short) / 1024:.1f} |")
+
+
 def planned_step(family: str, length: int) -> tuple[float, int]:
     """A step with AdamW's states and gradients in place, above a process that has no model."""
+    cpu_checkpoints.PIECE_TOKENS = length  # the planner assumes one document, which would take far longer to compute
     sizes = {"vocab_size": 2048, "hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
     if family == "decoder":
         config = lc.LongCtxConfig(**sizes, num_hidden_layers=3, num_key_value_heads=2)
@@ -124,11 +148,12 @@ def million(_: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"peers": peers, "planner": planner, "million": million}
+    parts = {"peers": peers, "growth": growth, "planner": planner, "million": million}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--who", nargs="+", default=WHO, choices=WHO)
     parser.add_argument("--lengths", type=int, nargs="+", default=[8192, 16384])
+    parser.add_argument("--document", type=int, default=1024, help="For growth: the tokens in each document.")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     args = parser.parse_args()
     for part in args.parts:

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_longctx.compat import CHECKPOINTING
+from hf_longctx.models.cpu_checkpoints import sparing_memory
 from hf_longctx.models.internals import wrap_checkpoints
 
 BLOCK_BYTES = 4 << 20  # a power of two, and long enough to hide the cost of starting a copy
@@ -53,12 +54,13 @@ def _enable(self: PreTrainedModel, *args: object, **kwargs: object) -> None:
     call = inspect.signature(theirs).bind(self, *args, **kwargs)
     offload = call.arguments.pop("offload", False)
     theirs(*call.args, **call.kwargs)
+    wrap_checkpoints(self, sparing_memory)
     if offload:
         wrap_checkpoints(self, _offloading)
 
 
 class Offloading:
-    """Makes `offload=True` use blocks, in the method that turns checkpointing on. Its name depends on the version."""
+    """Wraps the checkpoints, in the method that turns them on. Its name depends on the version."""
 
 
 setattr(Offloading, _ENABLE, _enable)
