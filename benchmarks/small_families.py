@@ -50,6 +50,10 @@ def small_config(family: str, **changes: object) -> PreTrainedConfig:
         fields |= {"num_key_value_heads": 4, "head_dim": 8}
     if len(kinds := sorted(set(default.get("layer_types") or ()))) == 2:  # the default's period may be longer
         fields["layer_types"] = kinds[::-1] * 2
+    if default.get("mamba_d_ssm"):
+        fields["mamba_d_ssm"] = 8 * 16
+    if set(kinds) == {"linear_attention"}:  # transformers cannot generate with it
+        fields["layer_types"] = ["linear_attention", "full_attention"] * 2
     if "attn_layer_indices" in default:
         fields["attn_layer_indices"] = [1]
     if (rope := default.get("rope_parameters") or {}).get("factor"):

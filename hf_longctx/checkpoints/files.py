@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
@@ -59,6 +59,12 @@ def read_weights(source: str, hub: HubOptions, variant: str | None = None) -> di
             names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
         return {key: tensor for name in names for key, tensor in _open(cached_file(source, name, **hub)).items()}
     raise InputError(f"{source} has no weights: neither model{tag}.safetensors nor pytorch_model{tag}.bin.")
+
+
+def names_in(path: Path) -> list[str]:
+    """The names of the tensors in a safetensors file."""
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
 
 
 def _open(path: str) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -42,11 +42,23 @@ def whole_or_empty(folder: Path) -> Iterator[None]:
         raise
 
 
-def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, length: int = 0) -> None:
-    """Save the model, its tokenizer, and the licence files of the checkpoint that it came from."""
+def save(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    folder: Path,
+    length: int = 0,
+    write: Callable[[], object] | None = None,
+) -> None:
+    """Save the model, its tokenizer, and the licence files of the checkpoint that it came from.
+
+    `write` takes the place of the model's `save_pretrained`.
+    """
     if tokenizer is not None:  # first, so that the card knows of it
         save_tokenizer(tokenizer, folder, length)
-    model.save_pretrained(folder)
+    if write is None:
+        model.save_pretrained(folder)
+    else:
+        write()
     if not isinstance(model.config, BackboneConfig):
         restate_for_older_readers(folder)
     copy_from_source(model.name_or_path, LICENCES, folder)

@@ -15,6 +15,7 @@ from transformers import (
 from hf_longctx.checkpoints import files
 from hf_longctx.checkpoints.families.family import Fields
 from hf_longctx.checkpoints.history import history_of
+from hf_longctx.checkpoints.quantised import keep_trainable
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.stock.config import StockConfig, adopt_config, check_family, plain_config, refusal
 from hf_longctx.models.stock.probe import adopt_and_probe
@@ -35,7 +36,7 @@ def stock_config_of(fields: Fields) -> StockConfig:
 def load_stock(name: str, hub: files.HubOptions, **options: Any) -> PreTrainedModel:
     """Load a checkpoint's files. `options` are those of `from_pretrained`."""
     loaded = load_complete(AutoModelForCausalLM, name, **hub, **_with_eager(options))
-    model = adopt_and_probe(loaded[0] if options.get("output_loading_info") else loaded)
+    model = _adopted(loaded[0] if options.get("output_loading_info") else loaded)
     model.config.history = model.config.history or history_of(name, hub)
     return loaded
 
@@ -45,7 +46,7 @@ def adopt_copy(source: PreTrainedModel, weights: Fields, **options: Any) -> PreT
     check_family(source.config)
     config = plain_config(source.config)
     config.update({name: options.pop(name) for name in options.keys() & config.to_dict().keys() - {"dtype"}})
-    model = adopt_and_probe(with_weights(config, weights, source, **_with_eager(options)))
+    model = _adopted(with_weights(config, weights, source, **_with_eager(options)))
     model.config.extension = getattr(source.config, "extension", None)
     model.config.history = getattr(source.config, "history", None) or history_of(source.name_or_path, {})
     return model
@@ -68,6 +69,11 @@ def load_complete(kind: type[PreTrainedModel], name: str | None, **options: obje
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"{name or 'The model'} lacks {len(missing)} weights, such as {missing[0]}.")
     return (model, loading) if options.get("output_loading_info") else model
+
+
+def _adopted(model: PreTrainedModel) -> PreTrainedModel:
+    keep_trainable(model)  # before the probe, which is a pass in evaluation
+    return adopt_and_probe(model)
 
 
 def _with_eager(options: Fields) -> Fields:

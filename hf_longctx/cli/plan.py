@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from hf_longctx.checkpoints.quantised import stored_bits
 from hf_longctx.cli.common import JsonFlag, length_option, print_table, report
 from hf_longctx.messages import InputError
 from hf_longctx.planning import plan as planning
@@ -23,6 +24,7 @@ def plan(
         Literal["mixed", "bfloat16", "float32"], typer.Option(help="mixed: float32 weights.")
     ] = "mixed",
     lora_rank: Annotated[int, typer.Option(min=0, help="0 trains every weight.")] = 0,
+    load_in_4bit: Annotated[bool, typer.Option("--load-in-4bit", help="Train LoRA on weights in 4 bits.")] = False,
     checkpointing: bool = True,
     cpu: Annotated[bool, typer.Option("--cpu", help="Plan for the CPU kernels.")] = False,
     as_json: JsonFlag = False,
@@ -30,10 +32,16 @@ def plan(
     """Show a model's shapes, FLOPs and memory at a length, from its config alone."""
     if length > planning.LONGEST:
         raise InputError(f"length must be at most {planning.LONGEST:,}, not {length:,}.")
+    if load_in_4bit and (not lora_rank or devices > 1):
+        raise InputError("--load-in-4bit needs a --lora-rank, and one device: quantised weights cannot be sharded.")
+    config = load_config(model)
+    bits = stored_bits(config) or (4 if load_in_4bit else None)
     itemsize, weights = _ITEMSIZES[precision]
-    setup = Setup(itemsize, itemsize if lora_rank else weights, lora_rank, checkpointing, shards=devices, on_cpu=cpu)
+    setup = Setup(
+        itemsize, itemsize if lora_rank else weights, lora_rank, checkpointing, shards=devices, on_cpu=cpu, bits=bits
+    )
     limit = planning.parse_bytes(memory) if memory else None
-    report(lambda: planning.plan(load_config(model), length, source_length, setup, limit), _show, as_json)
+    report(lambda: planning.plan(config, length, source_length, setup, limit), _show, as_json)
 
 
 def short(number: float, unit: str = "") -> str:

@@ -25,7 +25,7 @@ class CausalConv(nn.Module):
         segments, weight, taps = context.segments, self.weight.squeeze(1), self.weight.shape[2]
         if context.split is not None and taps > 1:
             starts = None if segments.starts is None else segments.starts[:, -taps:]
-            state = context.split.from_previous(causal_conv(ConvArgs(x[:, -taps:], weight, starts=starts))[1])
+            state = context.split.from_previous(causal_conv(ConvArgs(x[:, -taps:], weight, starts=starts))[1], state)
         return causal_conv(ConvArgs(x, weight, self.bias, state, segments.starts, segments.lengths, self.silu))
 
     def extra_repr(self) -> str:

@@ -116,5 +116,5 @@ def _by_heads(a: DeltaArgs, split: Split) -> tuple[Tensor, Tensor]:
     """Run whole rows for a share of the heads. A stretch's effect on the state is a matrix, too dear to pass on."""
     per_head, q, k = split.by_heads(torch.cat([widen(a.v), a.g[..., None], widen(a.beta)[..., None]], -1), a.q, a.k)
     v, g, beta = per_head[..., :-2].to(a.v.dtype), per_head[..., -2], per_head[..., -1]
-    y, state = delta_rule(DeltaArgs(v, q, k, g, beta, starts=split.whole.starts))
+    y, state = delta_rule(DeltaArgs(v, q, k, g, beta, a.state, split.whole.starts))
     return split.by_tokens(y, a.v.shape[2]), state

@@ -86,8 +86,8 @@ class Mamba1(Part):
         args = ScanArgs(x, delta, A, B, C, self.D, z, state=state.get("scan"), starts=segments.starts, softplus=True)
         if context.split is not None:
             log_decay = F.softplus(widen(delta)).sum(1)[..., None] * A
-            from_zero = selective_scan(args)[1]
-            args = args._replace(state=context.split.initial_state(from_zero, log_decay, segments.starts))
+            from_zero = selective_scan(args._replace(state=None))[1]
+            args = args._replace(state=context.split.initial_state(from_zero, log_decay, segments.starts, args.state))
         y, scan_state = selective_scan(args)
         return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
 

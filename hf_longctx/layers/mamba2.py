@@ -101,7 +101,8 @@ class Mamba2(Part):
         args = SSDArgs(x, dt, -widen(self.A_log).exp(), B, C, self.D, state.get("scan"), segments.starts)
         if context.split is not None:
             log_decay = (dt.sum(1) * args.A)[..., None, None]
-            args = args._replace(state=context.split.initial_state(ssd(args)[1], log_decay, segments.starts))
+            from_zero = ssd(args._replace(state=None))[1]
+            args = args._replace(state=context.split.initial_state(from_zero, log_decay, segments.starts, args.state))
         y, scan_state = ssd(args)
         return project(self._gate(y.flatten(2), z), self.out_proj)[0], {"conv": conv_state, "scan": scan_state}
 

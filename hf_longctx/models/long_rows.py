@@ -86,17 +86,23 @@ def in_chunks(model: Backbone, score: Score, rows: Rows, size: int, carried: Car
     return torch.stack(totals).sum()
 
 
+def stretch_of(model: Backbone, length: int, group: dist.ProcessGroup) -> int:
+    """How many tokens of a row each rank takes."""
+    stretch = -(-length // group.size())
+    for spec in model.config.layer_specs():
+        if (halo := spec.mixer.halo()) is None:
+            raise InputError(f"{spec.mixer.title} layers cannot share a row among ranks. Use chunk_size instead.")
+        stretch = max(stretch, halo)
+    return stretch
+
+
 def across_ranks(model: Backbone, score: Score, rows: Rows, group: dist.ProcessGroup) -> Tensor:
     """Sum the scores of the ranks' stretches. Every rank is given the same rows, and gets the whole sum.
 
     The *mean* of the ranks' gradients is the true one, and that is what DDP and FSDP take.
     """
     length = rows.ids.shape[1]
-    stretch = -(-length // group.size())
-    for spec in model.config.layer_specs():
-        if (halo := spec.mixer.halo()) is None:
-            raise InputError(f"{spec.mixer.title} layers cannot share a row among ranks. Use chunk_size instead.")
-        stretch = max(stretch, halo)
+    stretch = stretch_of(model, length, group)
     rows = rows.padded(stretch * group.size() - length)
     part = rows.part(stretch * group.rank(), stretch * (group.rank() + 1))
     context = model.make_context(part.layout(), part.rope_lengths)

@@ -33,20 +33,28 @@ class Split:
         parts = x.unflatten(1, (self.group.size(), -1)).movedim(1, 0)
         return all_to_all(parts, self.group).movedim(0, 2).flatten(2, 3)[:, :, :heads]
 
-    def from_previous(self, x: Tensor) -> Tensor:
-        """The previous rank's x. The first gets zeros that depend on x, so that it joins the collective in backward."""
-        previous = all_gather(x, self.group)[self.group.rank() - 1]
-        return previous if self.group.rank() else previous * 0
+    def from_previous(self, x: Tensor, earlier: Tensor | None = None) -> Tensor:
+        """The previous rank's x. The first rank gets zeros, or the last one's `earlier`: its x of the pass before.
 
-    def initial_state(self, left: Tensor, log_decay: Tensor, starts: Tensor | None) -> Tensor:
+        The zeros depend on x, so that the first rank joins the collective in backward.
+        """
+        is_last = self.group.rank() == self.group.size() - 1
+        passed_on = x if earlier is None else torch.where(x.new_tensor(is_last, dtype=torch.bool), earlier, x)
+        previous = all_gather(passed_on, self.group)[self.group.rank() - 1]
+        return previous if self.group.rank() or earlier is not None else previous * 0
+
+    def initial_state(
+        self, left: Tensor, log_decay: Tensor, starts: Tensor | None, earlier: Tensor | None = None
+    ) -> Tensor:
         """The state that enters this rank's stretch.
 
         `left` is what the stretch leaves when entered with zero, and `log_decay`, its ΣΔ·A, broadcasts to that.
+        `earlier` is this rank's state after the pass before. The row goes on from that of the last rank.
         """
         decay = log_decay.exp()
         if starts is not None:
             decay = decay.masked_fill(starts.any(1).view(-1, *[1] * (decay.ndim - 1)), 0)
-        state = torch.zeros_like(left)
+        state = torch.zeros_like(left) if earlier is None else all_gather(earlier, self.group)[-1]
         for rank, (kept, added) in enumerate(zip(all_gather(decay, self.group), all_gather(left, self.group))):
             # Later ranks are masked and not left out, so that every rank has the same graph.
             is_earlier = left.new_tensor(rank < self.group.rank(), dtype=torch.bool)

@@ -30,6 +30,7 @@ class Setup:
     shards: int = 1  # FSDP's
     sequence_parallel_size: int = 1
     on_cpu: bool = False
+    bits: int | None = None  # of the linear layers' weights, if they are quantised
 
 
 def cache_bytes(config: PreTrainedConfig, length: int, source_length: int, itemsize: int) -> dict[str, int]:
@@ -58,6 +59,10 @@ def training_bytes(model: PreTrainedModel, length: int, source_length: int, setu
         widths += sum(len(p) * sum(p.shape[1:]) for _, p in expert_weights(model))
         trained, largest = 4 * setup.lora_rank * widths, 0
         weights += trained
+        if setup.bits:  # the scales take an eighth of a bit, and a layer is unpacked while it is used
+            packed = [m.weight.numel() for m in linears]
+            weights -= round(sum(packed) * (setup.weight_itemsize - (setup.bits + 1 / 8) / 8))
+            weights += 2 * max(packed) * setup.weight_itemsize
     tables = config.vocab_size * config.hidden_size * (1 if getattr(config, "tie_word_embeddings", False) else 2)
     layer = (sum(sizes) - tables) // config.num_hidden_layers
     # FSDP gathers the root and two layers. Autocast keeps a copy of every weight that it has cast.

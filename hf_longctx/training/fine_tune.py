@@ -1,27 +1,30 @@
 """Runs a stage with a `Trainer`: it loads and extends the model, trains it, measures it and saves it."""
 
+import contextlib
+import gc
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from hf_longctx.checkpoints.output import save
 from hf_longctx.data.encode import Encoder
 from hf_longctx.evaluation.answer import stop_tokens
 from hf_longctx.evaluation.perplexity import PerplexityReport, measure_perplexity
 from hf_longctx.evaluation.reader import Reader
 from hf_longctx.evaluation.reports import add_to_card
 from hf_longctx.messages import InputError, logger
-from hf_longctx.models.extension import set_extension
+from hf_longctx.models.extension import CHANGED_FIELDS, set_extension, set_fields
+from hf_longctx.models.heap import release_freed_memory
+from hf_longctx.training import ranks
 from hf_longctx.training.guarded_trainer import GuardedTrainer
-from hf_longctx.training.lora import add_lora
-from hf_longctx.training.recipe import Recipe
+from hf_longctx.training.saving import measured_folder, save_trained
 from hf_longctx.training.stage import Numbers, StagePlan, StageReport
 from hf_longctx.training.stage_data import Rows, StageData
 
 _SHUFFLED_ROWS, _SHUFFLED_TOKENS = 1000, 1 << 22  # the most of a stream that is held to be shuffled
 _SAMPLED_ROWS = 16
-_ON_THE_CARD = ("pose", "across_documents", "dpo_params", "lora_targets", "lora_also_train")
+_ON_THE_CARD = ("pose", "across_documents", "dpo_params", "lora_targets", "lora_also_train", "load_in_4bit")
 
 
 def fine_tune(
@@ -32,58 +35,70 @@ def fine_tune(
     make_trainer: Callable[[StageData, PreTrainedModel], GuardedTrainer],
 ) -> StageReport:
     set_seed(args.seed)
-    recipe, model = plan.recipe, plan.load_model(args.device)
+    model = plan.load_model(args.device, by_layer=bool(args.fsdp))
     measured: dict[str, PerplexityReport] = {}
 
-    def measure(moment: str) -> None:
+    def measure(moment: str, model: PreTrainedModel) -> None:
         if rows := data.held_out:
             reader, longest = Reader(model, tokenizer, name=moment), max(len(row["input_ids"]) for row in rows)
             measured[moment] = measure_perplexity(
                 reader, rows, length=longest, short_length=0, data=plan.held_out_names
             )
             logger.info(f"Held-out perplexity, {moment}: {measured[moment]['perplexity']:,.2f}")
+            ranks.reshard(model)
 
-    measure("before")
+    # The trainer comes first, since it shards the model. A new adapter changes no logit.
+    unextended, stops = _extension_fields(model), _chat_stops(tokenizer, data.rows)
     if plan.extension:
         set_extension(model, **plan.extension)
-        measure("extended")
-    stops = _chat_stops(tokenizer, data.rows)
     trainer = make_trainer(data._replace(rows=_shuffled(data.rows, plan, args)), model)
+    with _fields_set(model, unextended):
+        measure("before", trainer.model)
+    if plan.extension:
+        measure("extended", trainer.model)
+    metrics, log = _train(
+        trainer, plan, evaluate=bool(data.eval_rows and not data.held_out)
+    )  # pairs have no perplexity
+
+    model.config.use_cache = True  # Trainer turned the cache off
+    if new := sorted(stops - set(stop_tokens(model))):  # a base model would write on past the end of its turn
+        model.generation_config.eos_token_id = [*stop_tokens(model), *new]
+    # Take off the autocast, so that the last measurement has the precision of the first.
+    trained = trainer.model if args.fsdp else trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    trainer.accelerator.free_memory()
+    del trainer, model
+    gc.collect()  # the optimiser's states make room for saving
+    release_freed_memory()
+
+    # The model is saved before the last measurement, so that stopping that loses nothing.
+    measure("after", save_trained(trained, plan, args, tokenizer))
+    if args.should_save and measured:
+        add_to_card(measured_folder(plan), list(measured.values()), measured["after"])
+    return plan.report(metrics, log, _by_position(measured))
+
+
+def _train(trainer: GuardedTrainer, plan: StagePlan, evaluate: bool) -> tuple[Numbers, list[Numbers]]:
+    """Train, and return the metrics and the log."""
+    recipe = plan.recipe
     trainer.data_names = tuple(plan.data_names)
     trainer.recipe_settings = {"objective": recipe.objective, "row_length": plan.row_length}
     trainer.recipe_settings |= {name: value for name in _ON_THE_CARD if (value := getattr(recipe, name))}
     metrics = trainer.train(resume_from_checkpoint=recipe.resume).metrics
-    if args.enable_jit_checkpoint and (step := trainer.state.global_step) < trainer.state.max_steps:
+    if trainer.args.enable_jit_checkpoint and (step := trainer.state.global_step) < trainer.state.max_steps:
         raise InputError(f"A signal stopped the training after step {step}. Add --resume to go on.")
-    if data.eval_rows and not data.held_out:  # pairs have no perplexity
-        metrics |= trainer.evaluate()
-
-    trained, history = trainer.model, model.config.history
-    if trainer.is_fsdp_enabled:  # one rank gathers the weights into a plain model, and finishes the stage alone
-        weights = trainer.accelerator.get_state_dict(trained)
-        if not args.should_save:
-            return plan.report(metrics, [], [])
-        model = plan.load_model(args.device)
-        trained = with_lora(recipe, set_extension(model, **plan.extension) if plan.extension else model)
-        trained.load_state_dict(weights)
-    else:  # take off the autocast, so that the last measurement has the precision of the first
-        trained = trainer.accelerator.unwrap_model(trained, keep_fp32_wrapper=False)
-    if recipe.lora_rank:
-        model = trained.merge_and_unload()
-    model.config.update({"use_cache": True, "history": history})  # Trainer turned the cache off
-    if new := sorted(stops - set(stop_tokens(model))):  # a base model would write on past the end of its turn
-        model.generation_config.eos_token_id = [*stop_tokens(model), *new]
-    if args.should_save:  # before the last measurement, so that stopping it loses nothing
-        save(model, tokenizer, plan.folder, plan.length)
-    measure("after")
-    if args.should_save and measured:
-        add_to_card(plan.folder, list(measured.values()), measured["after"])
-    return plan.report(metrics, trainer.state.log_history, _by_position(measured))
+    return metrics | (trainer.evaluate() if evaluate else {}), trainer.state.log_history
 
 
-def with_lora(recipe: Recipe, model: PreTrainedModel) -> PreTrainedModel:
-    rank, alpha, also_train = recipe.lora_rank, recipe.lora_alpha, recipe.lora_also_train or ()
-    return add_lora(model, rank, alpha=alpha, targets=recipe.lora_targets, also_train=also_train) if rank else model
+def _extension_fields(model: PreTrainedModel) -> dict[str, object]:
+    return deepcopy({name: getattr(model.config, name) for name in ("extension", *CHANGED_FIELDS)})
+
+
+@contextlib.contextmanager
+def _fields_set(model: PreTrainedModel, fields: dict[str, object]) -> Iterator[None]:
+    present = _extension_fields(model)
+    set_fields(model.config, fields)
+    yield
+    set_fields(model.config, present)
 
 
 def _shuffled(rows: Rows, plan: StagePlan, args: TrainingArguments) -> Rows:

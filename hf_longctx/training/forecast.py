@@ -64,12 +64,14 @@ def _steps_for(rows: int, args: TrainingArguments) -> int:
 def _seconds_per_step(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> float:
     """Time the stage's own trainer. Its model has random weights, since an earlier stage has not made the real ones."""
     pairs = {name: value for name, value in (plan.recipe.dpo_params or {}).items() if "precompute" not in name}
+    pairs["precompute_ref_log_probs"] = False  # so that each step's time holds the reference's
     with tempfile.TemporaryDirectory() as scratch:
         changes = {"output_dir": scratch, "max_steps": _MOST_STEPS, "lr_scheduler_kwargs": None, "disable_tqdm": True}
         arguments = plan.arguments | _WITHOUT_TRACE | changes
         trial = replace(plan, recipe=replace(plan.recipe, dpo_params=pairs), arguments=arguments, start=None)
         objective, clock = OBJECTIVES[plan.recipe.objective], _Clock()
-        trainer = objective.trainer(trial, tokenizer, data, trial.load_model(objective.arguments(trial).device))
+        args = objective.arguments(trial)
+        trainer = objective.trainer(trial, tokenizer, data, trial.load_model(args.device, by_layer=bool(args.fsdp)))
         trainer.remove_callback(PrinterCallback)  # the loss of random weights means nothing
         trainer.add_callback(clock)
         trainer.train()

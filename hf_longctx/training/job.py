@@ -113,6 +113,10 @@ def _verdict(
     ]
     gc.collect()  # the trainer and its model refer to each other
     held_out, names = unseen[-1] if unseen else ((), [])
-    return verdict_on(
-        last.folder, source, tokenizer, held_out, names, samples=last.recipe.eval_documents, device=device
-    )
+    try:
+        return verdict_on(
+            last.folder, source, tokenizer, held_out, names, samples=last.recipe.eval_documents, device=device
+        )
+    except torch.OutOfMemoryError:  # it may have fitted only in shards, or in 4 bits
+        logger.warning("The model is saved, but there is no verdict: it does not fit on one device.")
+        return None

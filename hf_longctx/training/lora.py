@@ -13,6 +13,7 @@ from hf_longctx.messages import InputError, unknown
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.publishing import Pushing
 from hf_longctx.planning.stock import expert_weights
+from hf_longctx.training.recipe import Recipe
 
 
 def add_lora(
@@ -31,6 +32,11 @@ def add_lora(
     config = lora_config(model, rank, alpha, targets, also_train)
     config.base_model_name_or_path = model.name_or_path or None
     return Adapted(model, config)
+
+
+def with_lora(recipe: Recipe, model: CausalLM) -> CausalLM:
+    rank, alpha, also_train = recipe.lora_rank, recipe.lora_alpha, recipe.lora_also_train or ()
+    return add_lora(model, rank, alpha=alpha, targets=recipe.lora_targets, also_train=also_train) if rank else model
 
 
 def lora_config(

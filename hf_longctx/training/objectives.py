@@ -16,8 +16,9 @@ from hf_longctx.messages import InputError, logger
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.stock.config import StockConfig, needs_our_backbone
 from hf_longctx.training.arguments import LongCtxTrainingArguments
-from hf_longctx.training.fine_tune import fine_tune, with_lora
+from hf_longctx.training.fine_tune import fine_tune
 from hf_longctx.training.guarded_trainer import GuardedTrainer
+from hf_longctx.training.lora import with_lora
 from hf_longctx.training.recall.extension import recall_extension
 from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.recall.train import train_recall
@@ -87,14 +88,13 @@ class Dpo(Objective):
     """Trains on pairs of a chosen and a rejected answer, through TRL."""
 
     refused = ("pose", "across_documents")
-    long_rows = 2
     keeps_original_length = True
 
     def default_learning_rate(self, recipe: Recipe) -> float:
         return 1e-5 if recipe.lora_rank else 1e-6
 
     def unused(self, stage: Stage) -> Set[str]:
-        packing = {"packing", "overflow", "cut_answers", "chunk_size", "carry_state", "sequence_parallel_size"}
+        packing = {"packing", "overflow", "cut_answers", "chunk_size", "carry_state"}
         return stage.given & {*packing, "label_smoothing_factor", "window_params"}
 
     def arguments(self, stage: Stage) -> TrainingArguments:

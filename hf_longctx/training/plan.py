@@ -1,7 +1,6 @@
 """Plans the stages of a run from configs alone, so that bad input is refused before any weights load."""
 
 import dataclasses
-from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments, get_scheduler
 
+from hf_longctx.checkpoints.quantised import check_bitsandbytes, unquantised
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.data.sources import Source, as_source
 from hf_longctx.messages import InputError, check_known, logger, say_once
@@ -35,7 +35,7 @@ def plan_stages(stages: list[Stage], config: BackboneConfig, output: Path) -> li
         _check_training(plans[-1])
         if unused := sorted(OBJECTIVES[stage.recipe.objective].unused(stage)):
             say_once(f"Stage {number} ({stage.recipe.objective}) does not use these settings: {', '.join(unused)}.")
-        config = deepcopy(plans[-1].config)
+        config = unquantised(plans[-1].config)  # a stage saves plain weights
         if OBJECTIVES[stage.recipe.objective].trains:
             record_run(config)  # the next stage finds this extension trained, which limits how it can be taken further
     return plans
@@ -100,6 +100,7 @@ def _check_training(plan: StagePlan) -> None:
     recipe, objective = plan.recipe, OBJECTIVES[plan.recipe.objective]
     args = objective.arguments(plan)
     refuse_for_stock_class(args, plan.config)
+    _check_quantisation(plan, args)
     model: PreTrainedModel = skeleton(plan.config)
     if recipe.lora_rank:
         lora_config(model, recipe.lora_rank, recipe.lora_alpha, recipe.lora_targets, recipe.lora_also_train)
@@ -114,6 +115,18 @@ def _check_training(plan: StagePlan) -> None:
             f"This run will not fit: a step of {memory.tokens:,} tokens needs about {memory.needed / 1e9:,.0f} GB, and "
             f"the device has {memory.present / 1e9:,.0f} GB. `hf-longctx plan` with --memory shows what would."
         )
+
+
+def _check_quantisation(plan: StagePlan, args: TrainingArguments) -> None:
+    if getattr(plan.config, "quantization_config", None) and not plan.bits:
+        raise InputError("Only weights that bitsandbytes has quantised can be trained on. Give the unquantised model.")
+    if not plan.bits:
+        return
+    if not plan.recipe.lora_rank:
+        raise InputError(f"This model is stored in {plan.bits} bits, so only a LoRA can be trained. Give a lora_rank.")
+    if args.fsdp:
+        raise InputError("Quantised weights cannot be sharded. Leave out fsdp, and each rank holds all of them.")
+    check_bitsandbytes()
 
 
 class StepMemory(NamedTuple):
@@ -139,6 +152,7 @@ def step_memory(plan: StagePlan, args: TrainingArguments) -> StepMemory | None:
         shards=args.world_size if args.fsdp else 1,
         sequence_parallel_size=getattr(args, "sequence_parallel_size", 1),
         on_cpu=on_cpu,
+        bits=plan.bits,
     )
     needed = sum(training_bytes(skeleton(plan.config), tokens, 0, setup).values())
     present = psutil.virtual_memory().total if on_cpu else torch.cuda.get_device_properties(args.device).total_memory

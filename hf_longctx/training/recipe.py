@@ -47,6 +47,7 @@ class Recipe:
         None, "Layers to adapt. Default: all linear layers and experts, but not the head."
     )
     lora_also_train: list[str] | None = _setting(None, "What to train in full beside LoRA: norms, embeddings.")
+    load_in_4bit: bool = _setting(False, "Train LoRA on weights in 4 bits (QLoRA), and merge it into the plain ones.")
 
     resume: bool = _setting(False, "Go on with the run in output_dir, from its last whole checkpoint.")
 
@@ -61,6 +62,8 @@ class Recipe:
             raise InputError("Give the data to train on.")
         if not self.lora_rank and (self.lora_alpha or self.lora_targets or self.lora_also_train):
             raise InputError("lora_alpha, lora_targets and lora_also_train need a lora_rank.")
+        if self.load_in_4bit and not self.lora_rank:
+            raise InputError("Weights in 4 bits cannot be trained themselves, so load_in_4bit needs a lora_rank.")
         check_sizes(vars(self) | (self.architecture or {}) | (self.method_params or {}))
         for name, least in {"max_length": 2, "row_length": 2, "eval_documents": 0, "lora_rank": 0}.items():
             if (value := getattr(self, name)) is not None and value < least:

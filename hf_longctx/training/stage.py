@@ -7,7 +7,9 @@ from typing import Any, NotRequired, TypedDict
 import torch
 from transformers import AutoModelForCausalLM
 
+from hf_longctx.checkpoints.by_layer import open_unread
 from hf_longctx.checkpoints.load import from_checkpoint
+from hf_longctx.checkpoints.quantised import stored_bits, unquantised
 from hf_longctx.data.sources import Source, as_source
 from hf_longctx.evaluation.verdict import VerdictReport
 from hf_longctx.hub.names import public_name
@@ -62,16 +64,32 @@ class StagePlan(Stage):
         recipe = self.recipe
         return "float32" if recipe.dtype == "auto" and (device.type == "cpu" or not recipe.lora_rank) else recipe.dtype
 
-    def load_model(self, device: torch.device) -> CausalLM:
+    @property
+    def bits(self) -> int | None:
+        """Of the linear layers' weights, if they are quantised."""
+        return stored_bits(self.config) or (4 if self.recipe.load_in_4bit else None)
+
+    def load_model(self, device: torch.device, by_layer: bool = False) -> CausalLM:
+        """Load the stage's model onto the device. `by_layer` leaves it on the host, and its layers unread."""
         dtype = self.weight_dtype(device)
-        if self.start is None and isinstance(self.config, StockConfig):
-            model = AutoModelForCausalLM.from_config(
-                plain_config(self.config), dtype=getattr(torch, dtype), attn_implementation="eager"
+        if by_layer:
+            return self._random_model(dtype) if self.start is None else open_unread(self.start, dtype)
+        if self.bits:
+            options = {"load_in_4bit": True} if self.start is None or not stored_bits(self.config) else {}
+            source = self.start or self._random_model(dtype)
+            return from_checkpoint(source, copy=False, dtype=dtype, device_map=device, **options)
+        return (self._random_model(dtype) if self.start is None else from_checkpoint(self.start, dtype=dtype)).to(
+            device
+        )
+
+    def _random_model(self, dtype: str) -> CausalLM:
+        config = unquantised(self.config)
+        options = {"dtype": config.dtype if dtype == "auto" else getattr(torch, dtype)}
+        if isinstance(config, StockConfig):
+            return adopt_and_probe(
+                AutoModelForCausalLM.from_config(plain_config(config), **options, attn_implementation="eager")
             )
-            return adopt_and_probe(model.to(device))
-        if self.start is None:
-            return AutoModelForCausalLM.from_config(self.config, dtype=getattr(torch, dtype)).to(device)
-        return from_checkpoint(self.start, dtype=dtype).to(device)
+        return AutoModelForCausalLM.from_config(config, **options)
 
     def report(self, training: Numbers, log: list[Numbers], perplexity: list[Numbers]) -> StageReport:
         return {

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import DataCollator, PreTrainedModel, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
-from hf_longctx.compat import enable_cpu_fsdp
 from hf_longctx.data.collate import PackingCollator
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.causal_lm import CausalLM, next_labels
@@ -20,8 +19,8 @@ from hf_longctx.models.stock.config import StockConfig
 from hf_longctx.ops.logprobs import IGNORE
 from hf_longctx.training import ranks
 from hf_longctx.training.arguments import refuse_for_our_models, refuse_for_stock_class
-from hf_longctx.training.guarded_trainer import GuardedTrainer
 from hf_longctx.training.packed_rows import add_neftune_noise, check_keeps_documents_apart, document_lengths
+from hf_longctx.training.sharded_trainer import ShardedTrainer
 
 
 def _targets(batch: dict[str, Tensor]) -> Tensor:
@@ -29,7 +28,7 @@ def _targets(batch: dict[str, Tensor]) -> Tensor:
     return next_labels(batch["labels"], *(batch.get(name) for name in boundaries))
 
 
-class LongCtxTrainer(GuardedTrainer):
+class LongCtxTrainer(ShardedTrainer):
     """Adds the right weight-decay groups, an evaluation loss weighted by tokens, and `tokens_per_second` in the log.
     A loss that is not finite stops the run, and resuming passes over a checkpoint that was cut short.
 
@@ -71,43 +70,8 @@ class LongCtxTrainer(GuardedTrainer):
                 raise InputError("neftune_noise_alpha goes with neither chunk_size nor sequence_parallel_size.")
             self.neftune_noise_alpha = None  # Trainer's own noise would shrink with the length of the whole row
         self._sequence_group = dist.new_subgroups(size)[0] if size > 1 else None
-        self._shards: list[list[Tensor]] = []  # under FSDP, the parameters of each of the optimiser's groups
         if self.is_fsdp_enabled and self._is_ours:
             ranks.shard(self.model, self.accelerator)
-
-    def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()
-        if self.args.fsdp_plugin_args:
-            enable_cpu_fsdp(self.accelerator, self.args.fsdp_plugin_args)
-            self.is_fsdp_enabled: bool = True
-
-    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
-        optimizer = super().create_optimizer(*args, **kwargs)
-        if self.is_fsdp_enabled and self._is_ours:
-            self._shards = [list(group["params"]) for group in optimizer.param_groups]
-        return optimizer
-
-    def create_scheduler(self, *args: object, **kwargs: object) -> torch.optim.lr_scheduler.LRScheduler:
-        """Give the optimiser its shards back, and create the schedule. accelerate has just matched them by their
-        addresses, which mixes up all shards that are empty."""
-        for index, parameters in enumerate(self._shards):
-            self.optimizer.param_groups[index]["params"] = parameters
-        return super().create_scheduler(*args, **kwargs)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the whole model. Under FSDP, only the checkpoints that `Trainer` itself writes stay sharded."""
-        if not self.is_fsdp_enabled or _internal_call:
-            super().save_model(output_dir, _internal_call)
-            return
-        self._save_whole(output_dir)
-        if self.args.push_to_hub:
-            self.push_to_hub()
-
-    def _save_whole(self, output_dir: str | None = None) -> None:
-        if not self.is_fsdp_enabled:
-            super()._save_whole(output_dir)
-        elif (weights := self.accelerator.get_state_dict(self.model)) and self.args.should_save:
-            self._save(output_dir, state_dict=weights)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
         self._since = self._since or time.perf_counter()

@@ -4,9 +4,10 @@ import json
 import os
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
-from tests.helpers import close, stock, tokenizer, torchrun
+from tests.helpers import close, same_gradients, stock, tokenizer, torchrun
 
 RANKS = int(os.environ.get("LONGCTX_TEST_RANKS", "2"))
 pytestmark = pytest.mark.slow
@@ -17,7 +18,7 @@ def test_every_way_gives_one_processs_step_and_really_splits_the_work(tmp_path):
     assert done.returncode == 0, done.stderr[-6000:]
     for rank in range(RANKS):
         results = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert results["resumed"] and len(results["steps"]) == 30
+        assert results["resumed"] and len(results["steps"]) == 32
         for name, step in results["steps"].items():
             assert max(step["loss"], step["update"]) < 1e-5, (name, step)
             assert step["gradient"] < 1e-4, (name, step)  # each tensor against its own size, as in `same_gradients`
@@ -26,6 +27,24 @@ def test_every_way_gives_one_processs_step_and_really_splits_the_work(tmp_path):
                 assert len(step["tokens"]) == 4 and max(step["tokens"]) == -(-53 // RANKS), (name, step)
             elif not name.startswith("chunks"):
                 assert len(step["tokens"]) == 4 // RANKS * (2 if "sequence" in name else 1), (name, step)
+
+
+def test_dpo_on_several_ranks_takes_trls_step(tmp_path, datasets_cache):
+    pytest.importorskip("trl")
+    from tests.parallel.pairs_worker import CASES
+    from tests.training.pairs import trls
+
+    done = torchrun("-m", "tests.parallel.pairs_worker", tmp_path, ranks=RANKS)
+    assert done.returncode == 0, done.stderr[-6000:]
+    for (kind, lora, way), (gradients, log, tokens, share) in zip(
+        CASES, torch.load(tmp_path / "steps.pt"), strict=True
+    ):
+        wanted = trls(tmp_path, kind, lora)
+        same_gradients(gradients, wanted.gradients, 1e-5 if kind != "qwen3_5_text" else 1e-4)  # it rounds more
+        for name in ("loss", "rewards/margins", "logps/chosen", "num_tokens"):
+            assert log[name] == pytest.approx(wanted.log[name], rel=1e-5, abs=1e-5), (kind, way, name)
+        assert (share < 1.2 / RANKS) == ("fsdp" in way)
+        assert "sequence_parallel_size" not in way or tokens < 0.8 * wanted.tokens / RANKS
 
 
 @pytest.fixture
@@ -37,9 +56,11 @@ def recipe(tmp_path):
     return ["train", *settings.split(), "--json"]
 
 
-def test_a_recipe_on_two_ranks_ends_as_on_one(recipe, tmp_path, datasets_cache, monkeypatch):
+@pytest.mark.parametrize("flags", ["", "--lora_rank 2 --lora_also_train norms"])
+def test_a_recipe_on_two_ranks_ends_as_on_one(flags, recipe, tmp_path, datasets_cache, monkeypatch):
     from hf_longctx.cli import main
 
+    recipe += flags.split()
     split = ["--sequence_parallel_size", 2, "--fsdp", "--output_dir", "two"]
     done = torchrun("-m", "hf_longctx", *recipe, *split, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-6000:]
@@ -47,6 +68,8 @@ def test_a_recipe_on_two_ranks_ends_as_on_one(recipe, tmp_path, datasets_cache, 
     with pytest.raises(SystemExit):
         main([*recipe, "--per_device_train_batch_size", "2", "--output_dir", "one"])
     assert json.loads(done.stdout[done.stdout.index("{") :])["output_dir"] == "two"
+    reports = [json.loads((tmp_path / name / "report.json").read_text())["perplexity"] for name in ("one", "two")]
+    assert reports[0] and all(two == pytest.approx(one, rel=1e-4) for one, two in zip(*reports, strict=True))
     found = load_file("two/model.safetensors")
     for name, wanted in load_file("one/model.safetensors").items():
         close(found[name], wanted, 1e-5)

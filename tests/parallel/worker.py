@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import hf_longctx as lc
+from benchmarks.small_families import small_model
 from hf_longctx.layers import tiles
 from hf_longctx.ops.check import relative_error
 from tests.helpers import gradients, tiny, tokens
@@ -36,7 +37,7 @@ def whole(tensor):
 
 def one_step(folder, kind, lora=False, **fields):
     def build():
-        model = tiny(kind, **MODELS[kind])
+        model = tiny(kind, **MODELS[kind]) if kind in MODELS else lc.from_checkpoint(small_model(kind))
         if lora:
             model = lc.add_lora(model, 2)
             for parameter in (p for name, p in model.named_parameters() if "lora_B" in name):
@@ -95,6 +96,7 @@ def main(folder):
     for way, fields in ways.items():
         results |= {f"{way}: {kind}": one_step(folder, kind, **fields) for kind in MODELS}
         results[f"{way}: lora"] = one_step(folder, "hybrid", lora=True, **fields)
+    results |= {f"{way}: a stock class": one_step(folder, "gemma2", **ways[way]) for way in ("ddp", "fsdp")}
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps({"steps": results, "resumed": resumed(folder)}))
     dist.destroy_process_group()
 

@@ -75,6 +75,8 @@ def test_generation(family, options):
 
 @pytest.mark.parametrize("method", ["abf", "linear", "ntk", "dynamic", "yarn", "llama3", "longrope"])
 def test_only_full_attention_is_extended_and_each_document_by_its_own_length(method, tmp_path):
+    if method == "longrope" and transformers.__version__.startswith("5.17"):
+        pytest.skip("With LongRoPE for one kind of layer, the stock model itself fails in its second long pass")
     model, theirs = pair("gemma3_text")
     lc.extend_context(model, 128, method).save_pretrained(tmp_path)
     before, after = theirs.config.rope_parameters, json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
@@ -173,7 +175,7 @@ def test_an_export_is_extended_in_transformers_4_too(tmp_path):
 
     if not (older := ROOT / ".venv" / "v4").is_dir():
         pytest.skip("`make test` installs transformers 4")
-    names = ["gemma3_text", "olmo2", "mixtral"]
+    names = ["gemma3_text", "granite", "olmo3"]
     for family in names:
         small_model(family).save_pretrained(tmp_path / "source" / family)
         rewrite(str(tmp_path / "source" / family), tmp_path / family, extension={"max_length": 128}, stock=True)

@@ -47,24 +47,27 @@ class StockCausalLM(Offloading, Publishing, _Model):
             kwargs.pop("prefill_chunk_size", None)
         return super().generate(*args, **kwargs)
 
-    def _with_loss(self, inputs: dict[str, Any], targets: Tensor, skip_logits: bool) -> ModelOutput:
-        """Run the stock pass with a head that reads one token, and score the states that the head was given."""
-        count, kept, head = (
-            inputs.get("num_items_in_batch"),
-            inputs.get("logits_to_keep", 0),
-            self.get_output_embeddings(),
-        )
-        taken: list[Tensor] = []
+    def run_to_head(self, inputs: dict[str, Any]) -> tuple[ModelOutput, Tensor]:
+        """Run the stock pass with a head that reads one token. Return its outputs, and the states for the head.
+
+        It has no label to predict, so its loss is only what the family adds, such as its routers' loss.
+        """
+        head, taken = self.get_output_embeddings(), list[Tensor]()
 
         def take(_: nn.Module, given: tuple[Tensor]) -> Tensor:
             taken.append(given[0])
             return given[0][:, -1:]
 
-        # With no label to predict, the stock loss is only what the family adds to it, such as its routers' loss.
-        nothing = {"labels": torch.full_like(targets[:, :1], IGNORE), "num_items_in_batch": 1, "logits_to_keep": 0}
+        tokens = inputs["input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"]
+        nothing = {"labels": torch.full((len(tokens), 1), IGNORE, device=tokens.device), "num_items_in_batch": 1}
         with head.register_forward_pre_hook(take), head.register_forward_hook(lambda _, __, out: out.detach()):
-            outputs = self.stock_class.forward(self, **inputs | nothing | {"return_dict": True})
+            outputs = self.stock_class.forward(self, **inputs | nothing | {"logits_to_keep": 0, "return_dict": True})
         (hidden,) = taken
+        return outputs, hidden
+
+    def _with_loss(self, inputs: dict[str, Any], targets: Tensor, skip_logits: bool) -> ModelOutput:
+        count, kept = inputs.get("num_items_in_batch"), inputs.get("logits_to_keep", 0)
+        (outputs, hidden), head = self.run_to_head(inputs), self.get_output_embeddings()
         if targets.shape != hidden.shape[:2]:
             raise ValueError(f"The labels are {tuple(targets.shape)}, but the input is {tuple(hidden.shape[:2])}.")
 
