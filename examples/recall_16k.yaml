@@ -2,7 +2,7 @@
 model: HuggingFaceTB/SmolLM-135M
 max_length: 16384
 objective: recall
-max_steps: 500  # five rounds
+max_steps: 200  # two rounds
 
 # Prose like the text that the model is to read is better: put your own books here.
 data: [{path: "builtin:reference", weight: 3}, {path: "builtin:python", weight: 1}]

@@ -12,7 +12,7 @@ from hf_longctx.data.pack import document_lengths
 from hf_longctx.messages import InputError
 from hf_longctx.models.causal_lm import CausalLM
 
-_OWN_TEXTS, _OWN_TOKENS = 16, 512
+OWN_TEXTS, _OWN_TOKENS = 16, 512
 _TEMPERATURE, _TOP_TOKENS = 0.9, 200
 
 
@@ -41,11 +41,13 @@ class Texts:
 
 
 @torch.no_grad()
-def own_texts(model: CausalLM, encoder: Encoder, teacher_length: int, seed: int) -> list[list[int]]:
+def own_texts(
+    model: CausalLM, encoder: Encoder, teacher_length: int, seed: int, count: int = OWN_TEXTS
+) -> list[list[int]]:
     """Texts that the model writes from nothing. They have no special token, whatever its generation settings are."""
     tokenizer, generator = encoder.tokenizer, torch.Generator().manual_seed(seed)
     start = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), 0)
-    last, cache, written = torch.full((_OWN_TEXTS, 1), start), DynamicCache(), []
+    last, cache, written = torch.full((count, 1), start), DynamicCache(), []
     for _ in range(min(_OWN_TOKENS, teacher_length // 4)):
         logits = model(last.to(model.device), past_key_values=cache).logits[:, -1, : encoder.size].float().cpu()
         logits[:, [token for token in tokenizer.all_special_ids if token < logits.shape[1]]] = -torch.inf

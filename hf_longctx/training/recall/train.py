@@ -28,7 +28,7 @@ from hf_longctx.training.recall.matching import Effort, match
 from hf_longctx.training.recall.optimizer import RotatedAdam, optimising
 from hf_longctx.training.recall.rows import Rows, RowWriter
 from hf_longctx.training.recall.student import Student
-from hf_longctx.training.recall.text import Texts, own_texts
+from hf_longctx.training.recall.text import OWN_TEXTS, Texts, own_texts
 
 STEPS = 100
 LEARNING_RATE = 1.5e-3
@@ -36,7 +36,12 @@ LEARNING_RATE = 1.5e-3
 _MOST_STEPS_PER_ROUND = 100  # the rows' keys grow stale as the student changes
 _FIRST_MATCH = Effort(steps=40, recalling_steps=120, rate=1.2e-2, question_weight=0.5)
 _LATER_MATCH = Effort(steps=90, recalling_steps=180, rate=8e-3, question_weight=1.4)
-_FIRST_SHORT_ROWS, _LATER_SHORT_ROWS = 4, 6
+# Two full rounds leave recall to spare. So a long run closes with a finer match, which gives text more weight.
+_LONG_RUN = 2 * _MOST_STEPS_PER_ROUND
+_CLOSING_MATCH = Effort(steps=240, recalling_steps=400, rate=5e-3, question_weight=0.9)
+_FIRST_SHORT_ROWS, _LATER_SHORT_ROWS, _CLOSING_SHORT_ROWS = 4, 6, 16
+_OWN_TEXTS_OF_LONG_RUN = 64
+_LATER_ROUNDS_RATE = 0.6  # of the learning rate
 _RECALLING_RATE, _OTHER_RATE = 2.0, 0.5  # of the learning rate, for the layers that recall and for the others
 _GAIN_RATE = 0.2  # of a layer's rate. Gains act on the large constant features too.
 _FACTS = 10
@@ -73,7 +78,8 @@ def train_recall(
     try:
         model.requires_grad_(False)
         with windows_lifted(model.config), evaluating(model), torch.enable_grad():
-            written = own_texts(model, encoder, original.context_length, seed)
+            count = _OWN_TEXTS_OF_LONG_RUN if steps >= _LONG_RUN else OWN_TEXTS
+            written = own_texts(model, encoder, original.context_length, seed, count)
             if extension:
                 set_extension(model, **extension)
             student = Student(model, original, rng)
@@ -118,9 +124,11 @@ def _train(student: Student, writer: RowWriter, steps: int, learning_rate: float
     rounds = math.ceil(steps / _MOST_STEPS_PER_ROUND)
     for number in range(rounds):
         taken = range(number * steps // rounds, (number + 1) * steps // rounds)
-        log += _practise(student, rows, writer.facts, taken, learning_rate)
-        rows = writer.write(*lengths, _LATER_SHORT_ROWS)
-        match(student, rows, _at_most(_LATER_MATCH, steps), practised=True)
+        rate = learning_rate if number == 0 else _LATER_ROUNDS_RATE * learning_rate
+        log += _practise(student, rows, writer.facts, taken, rate)
+        is_closing = steps >= _LONG_RUN and number == rounds - 1
+        rows = writer.write(*lengths, _CLOSING_SHORT_ROWS if is_closing else _LATER_SHORT_ROWS)
+        match(student, rows, _at_most(_CLOSING_MATCH if is_closing else _LATER_MATCH, steps), practised=True)
     _check_finite(student.parameters(), steps)
     return log
 
