@@ -7,6 +7,7 @@ million:  a small pure Mamba on one document of 1,048,576 tokens, in chunks
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import tempfile
 import time
@@ -15,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 import datasets
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_longctx as lc
@@ -23,6 +25,7 @@ from hf_longctx.checkpoints.load import weights_of
 from hf_longctx.checkpoints.stock import adopt_copy
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.models import cpu_checkpoints
+from hf_longctx.ops.internals import cpu_has_bfloat16
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import plan
 
@@ -77,6 +80,19 @@ def peers(args: argparse.Namespace) -> None:
             before = length, peak
 
 
+class QuickProducts(TorchDispatchMode):
+    """Computes bfloat16 products in float32, a few rows at a time. A CPU without bfloat16 would take far too long."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is not torch.ops.aten.mm.default or args[0].dtype != torch.bfloat16:
+            return op(*args, **kwargs or {})
+        left, right = args[0], args[1].float()
+        product = left.new_empty(len(left), right.shape[1])
+        for rows, result in zip(left.split(256), product.split(256)):
+            result.copy_(rows.float() @ right)
+        return product
+
+
 def passes(length: int, document: int, dtype: str) -> float:
     """The peak of forward and backward. With a large vocabulary, the head's gradient would set it in short rows."""
     config = AutoConfig.from_pretrained(SMOL, num_hidden_layers=4, vocab_size=256)
@@ -85,7 +101,8 @@ def passes(length: int, document: int, dtype: str) -> float:
 
     def step(tokens: int) -> None:
         ids = torch.randint(256, (1, tokens))
-        model(ids, labels=ids, position_ids=torch.arange(tokens)[None] % document).loss.backward()
+        with contextlib.nullcontext() if dtype == "float32" or cpu_has_bfloat16() else QuickProducts():
+            model(ids, labels=ids, position_ids=torch.arange(tokens)[None] % document).loss.backward()
 
     step(16)  # loads the kernels
     return peak_bytes(lambda: step(length), torch.device("cpu"))

@@ -17,6 +17,7 @@ from hf_longctx.checkpoints.families.family import Family
 from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.load import from_checkpoint, our_weights, read_config
 from hf_longctx.checkpoints.output import write_json
+from hf_longctx.checkpoints.quantised import four_bits, keep_trainable, packed
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.heap import release_freed_memory
@@ -59,6 +60,31 @@ def open_unread(source: str, dtype: str) -> PreTrainedModel:
     model.name_or_path = model.config.name_or_path = source
     model.generation_config = files.read_generation_config(source, {})
     return model.eval()
+
+
+def open_in_4_bits(source: str, dtype: str, device: torch.device) -> PreTrainedModel:
+    """`from_checkpoint` with `load_in_4bit`, but the host holds the plain weights of only one layer at a time."""
+    if not isinstance(read_config(source)[1], BackboneConfig) or adapter.base_of(source, {}):
+        return from_checkpoint(source, dtype=dtype, device_map=device, load_in_4bit=True)
+    plain, weights = open_unread(source, dtype), Weights()
+    settings, options = four_bits(plain.dtype), {"dtype": plain.dtype, "device_map": device}
+    for layer, own in weights_by_layer(plain):
+        if layer is not None:
+            read_layer(layer)
+        linear = {id(module.weight) for module in (layer.modules() if layer else ()) if type(module) is nn.Linear}
+        for name, tensor in own.items():
+            if id(tensor) in linear:
+                weights |= packed(name, tensor.detach(), settings, device)
+            else:  # a view would keep its file's pages
+                weights[name] = tensor.detach() if layer is None and tensor.ndim > 1 else tensor.detach().clone()
+            tensor.data = _unread(tensor, tensor.dtype)
+        release_freed_memory()
+    plain.config.quantization_config = settings.to_dict()
+    model = type(plain).from_pretrained(None, config=plain.config, state_dict=weights, **options)
+    model.generation_config = plain.generation_config
+    model.name_or_path = model.config.name_or_path = source
+    keep_trainable(model)
+    return model
 
 
 def read_layer(layer: nn.Module) -> None:
@@ -125,7 +151,7 @@ def merged_by_layer(adapted: PreTrainedModel) -> tuple[PreTrainedModel, Iterator
                 update.merge()
             yield {name: tensor.detach() for name, tensor in weights.items()}
             for tensor in weights.values():
-                tensor.data = tensor.new_zeros(()).expand(tensor.shape)
+                tensor.data = _unread(tensor, tensor.dtype)
 
     return model, merge()
 

@@ -29,6 +29,15 @@ def four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(load_in_4bit=True, **options)
 
 
+def packed(name: str, weight: Tensor, settings: BitsAndBytesConfig, device: torch.device) -> Weights:
+    """Quantise a linear layer's weight to 4 bits. Return it and its scales, as a checkpoint stores them."""
+    from bitsandbytes.nn import Params4bit
+
+    options = {"quant_type": settings.bnb_4bit_quant_type, "compress_statistics": settings.bnb_4bit_use_double_quant}
+    small = Params4bit(weight, requires_grad=False, **options).to(device)
+    return {name: small.data} | {f"{name}.{key}": t for key, t in small.quant_state.as_dict(packed=True).items()}
+
+
 def stored_bits(config: PreTrainedConfig | Fields) -> int | None:
     """4 or 8, if bitsandbytes has quantised the model of this config."""
     fields = config if isinstance(config, dict) else config.to_dict()
@@ -58,7 +67,7 @@ def convert_packed(
     check_bitsandbytes()
     theirs, expected = family.tidy(theirs), family.weights(config)
     scales = {name: found for name in theirs if (found := _SCALES.fullmatch(name))}
-    plain, packed = {name: tensor for name, tensor in theirs.items() if name not in scales}, Weights()
+    plain, quantised = {name: tensor for name, tensor in theirs.items() if name not in scales}, Weights()
     for name, found in scales.items():
         weight = f"{found[1]}.weight"
         require(len(expected.get(weight, ())) == 1, f"a quantised {found[1]} that must be split or joined")
@@ -66,9 +75,9 @@ def convert_packed(
             raise InputError(f"The checkpoint lacks the weights {weight}.")
         ((ours, shape),) = expected[weight].items()
         plain[weight] = torch.empty(shape, device="meta")
-        packed |= {ours: theirs[weight], f"{ours.removesuffix('weight')}{found[2]}": theirs[name]}
+        quantised |= {ours: theirs[weight], f"{ours.removesuffix('weight')}{found[2]}": theirs[name]}
     weights = convert(plain)
-    skipped = [name.removesuffix(".weight") for name, t in weights.items() if t.ndim == 2 and name not in packed]
+    skipped = [name.removesuffix(".weight") for name, t in weights.items() if t.ndim == 2 and name not in quantised]
     skipped += [] if "lm_head.weight" in weights else ["lm_head"]  # it is tied
     config.quantization_config = config.quantization_config | {"llm_int8_skip_modules": skipped}
-    return weights | packed
+    return weights | quantised

@@ -1,11 +1,12 @@
 """Keeps a checkpointed layer's memory on a CPU close to what is in use.
 
 A packed row goes through each layer a few whole documents at a time, each piece as a checkpoint of its own. What the
-layer computes is then of the piece's size, whatever the row's, and the C library can use the same blocks again.
+layer computes is then of the piece's size, whatever the row's. Freed memory goes back before each piece.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from hf_longctx.models.heap import release_freed_memory
 from hf_longctx.segments import Segments
 
 PIECE_TOKENS = 2048  # the most, unless one document is longer
-_WORTH_RELEASING = 4 << 20  # bytes of a layer's input
+_WORTH_RELEASING = 1 << 20  # bytes of a layer's input
 
 
 def sparing_memory(checkpoint: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -27,12 +28,16 @@ def sparing_memory(checkpoint: Callable[..., Any], layer: Callable[..., Any], *a
     if not (isinstance(hidden, Tensor) and hidden.is_cpu) or torch.compiler.is_compiling():
         return checkpoint(layer, *args, **kwargs)
     if hidden.nbytes >= _WORTH_RELEASING:
-        release_freed_memory()
-        if hidden.requires_grad:
-            hidden.register_hook(lambda _: release_freed_memory())
+        layer = partial(_after_releasing, layer)
     if len(args) == 3 and isinstance(args[1], Context) and _can_cut(*args):
         return _in_pieces(checkpoint, layer, hidden, args[1])
     return checkpoint(layer, *args, **kwargs)
+
+
+def _after_releasing(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """This runs for each piece, in forward and again in backward."""
+    release_freed_memory()
+    return layer(*args, **kwargs)
 
 
 def _can_cut(hidden: Tensor, context: Context, state: State) -> bool:

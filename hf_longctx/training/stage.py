@@ -7,7 +7,7 @@ from typing import Any, NotRequired, TypedDict
 import torch
 from transformers import AutoModelForCausalLM
 
-from hf_longctx.checkpoints.by_layer import open_unread
+from hf_longctx.checkpoints.by_layer import open_in_4_bits, open_unread
 from hf_longctx.checkpoints.load import from_checkpoint
 from hf_longctx.checkpoints.quantised import stored_bits, unquantised
 from hf_longctx.data.sources import Source, as_source
@@ -74,8 +74,10 @@ class StagePlan(Stage):
         dtype = self.weight_dtype(device)
         if by_layer:
             return self._random_model(dtype) if self.start is None else open_unread(self.start, dtype)
+        if self.start is not None and self.recipe.load_in_4bit and not stored_bits(self.config):
+            return open_in_4_bits(self.start, dtype, device)
         if self.bits:
-            options = {"load_in_4bit": True} if self.start is None or not stored_bits(self.config) else {}
+            options = {"load_in_4bit": True} if self.start is None else {}
             source = self.start or self._random_model(dtype)
             return from_checkpoint(source, copy=False, dtype=dtype, device_map=device, **options)
         return (self._random_model(dtype) if self.start is None else from_checkpoint(self.start, dtype=dtype)).to(

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import hf_longctx as lc
 from benchmarks.small_families import small_model
 from hf_longctx.checkpoints import by_layer
-from tests.helpers import close, logits, stock, tokenizer, tokens
+from tests.helpers import DEVICE, close, logits, stock, tokenizer, tokens
 
 pytest.importorskip("bitsandbytes")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -50,6 +50,14 @@ def test_a_recipe_trains_in_4_bits_and_merges_into_the_plain_weights(family, fla
     assert (
         len(list(Path("out").glob("model-*.safetensors"))) > 1 and "load_in_4bit" in Path("out/README.md").read_text()
     )
+
+
+def test_quantising_a_layer_at_a_time_gives_the_same_model(tmp_path):
+    stock("qwen3", hidden_size=64, intermediate_size=64, head_dim=32).bfloat16().save_pretrained(tmp_path)
+    found = by_layer.open_in_4_bits(str(tmp_path), "float32", torch.device(DEVICE))
+    wanted = lc.from_checkpoint(tmp_path, dtype="float32", load_in_4bit=True)
+    torch.testing.assert_close(found.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+    close(logits(found, IDS), logits(wanted, IDS))
 
 
 def test_an_extension_and_dpo_in_4_bits(cli):
