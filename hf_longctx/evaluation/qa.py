@@ -152,7 +152,8 @@ def _baseline_answers(reader: Reader, items: Sequence[Item], window: int, most: 
     long = {index: items[index] for index, asked in enumerate(questions) if len(asked.tokens(reader)) + most > window}
     given = {}
     for name, strategy in BASELINES.items():
-        shortened = [] if strategy == "whole" else _answers(reader, list(long.values()), strategy, window, most)
+        differs = long and strategy != "whole"
+        shortened = _answers(reader, list(long.values()), strategy, window, most) if differs else []
         own = dict(zip(long, shortened))
         given[name] = [own.get(index, answer) for index, answer in enumerate(whole)]
     return given
