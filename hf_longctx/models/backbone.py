@@ -154,7 +154,7 @@ class Backbone(BaseModel):
         A layer's state comes from `read` just before it runs, and its new state goes to `write` just after, so that
         no state is held for longer than the caller wants. `recorded` gets each layer's input.
         """
-        config, routed, routings = self.config, None, 0
+        config, routed, routings = self.config, None, None
         hidden = scaled(inputs, config.embedding_multiplier)
         hidden = widen(hidden) if config.residual_in_fp32 else hidden
         for index, layer in enumerate(islice(self.layers, config.num_hidden_layers)):  # an early exit lowers the number
@@ -165,11 +165,12 @@ class Backbone(BaseModel):
                 write(index, state)
             del state
             if routing is not None and context.balances:
-                routed, routings = cast(Block, layer).feed_forward, routings + routing.to(inputs.device)
+                routed = cast(Block, layer).feed_forward
+                routings = routing if routings is None else routings.to(routing.device) + routing
         hidden = scaled(self.norm(hidden)[0], config.final_multiplier)
-        if routed is None:
+        if routed is None or routings is None:
             return hidden, None
-        return hidden, routed.router_loss(routings, context.segments.padding()).to(hidden.device)
+        return hidden, routed.router_loss(routings, context.to(routings.device).segments.padding()).to(hidden.device)
 
     def _refill(self, cache: Cache, progress: caching.Progress, lengths: Tensor) -> None:
         """Read the open documents into the cache again, under new frequencies.
