@@ -1,0 +1,174 @@
+"""Trains a decoder, a Mamba and a hybrid of equal size on the same tokens, and writes a card that compares them.
+
+python -m benchmarks.three_models books/ --held-out lane_katrine.txt
+"""
+
+import argparse
+import json
+import math
+import random
+import statistics
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, DynamicCache, PreTrainedTokenizerFast
+
+from hf_longctx import evaluation
+from hf_longctx.evaluation.plots import figure
+from hf_longctx.training.job import run_recipe
+from hf_longctx.training.settings import read_settings
+
+RECIPES = Path(__file__).parent.parent / "examples" / "three_models"
+NAMES = {"decoder": "Decoder", "mamba": "Mamba", "hybrid": "Hybrid"}
+VOCABULARY = 2048
+WORDS = 300  # of a training document, which is about one row
+FACTORS = (1, 2, 4, 8, 16)  # of the training length
+Column = dict[str, str]  # one model's entries, by the row of the table
+
+
+def read_words(path: Path) -> list[str]:
+    """A book's words, without its line breaks and Project Gutenberg's header and licence."""
+    text = path.read_text(encoding="utf-8", errors="replace")
+    return text.split("*** START OF", 1)[-1].split("*** END OF", 1)[0].split()
+
+
+def prepare(books: list[list[str]], folder: Path) -> None:
+    """Write the tokenizer and the training documents. A third of those repeat passages, which teaches copying."""
+    rng, texts = random.Random(0), []
+    for words in (book[begin : begin + WORDS] for book in books for begin in range(0, len(book) - WORDS, WORDS)):
+        if rng.random() < 1 / 3:
+            words = words[: WORDS // 2]
+            words += [word for begin in rng.sample(range(len(words) - 30), 5) for word in words[begin : begin + 30]]
+        texts.append(" ".join(words))
+    rng.shuffle(texts)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    options = {"special_tokens": ["<end>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=VOCABULARY, show_progress=False, **options))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder / "tokenizer")
+
+
+def train(name: str, folder: Path, flags: list[str]) -> dict[str, float]:
+    """Run a recipe, unless that is done. Returns what it took."""
+    if not (record := folder / f"{name}.json").exists():
+        places = {"tokenizer": folder / "tokenizer", "data": folder / "texts.jsonl", "output_dir": folder / name}
+        stages = read_settings(RECIPES / f"{name}.yaml", [*(f"--{key}={path}" for key, path in places.items()), *flags])
+        start = time.process_time()
+        run_recipe(stages)
+        length, settings = stages[0].recipe.max_length, stages[0].arguments
+        tokens = settings["max_steps"] * settings["per_device_train_batch_size"] * length
+        record.write_text(json.dumps({"seconds": time.process_time() - start, "tokens": tokens, "length": length}))
+    return json.loads(record.read_text())
+
+
+def perplexity(curve: list[Any], begin: int, end: int) -> float:
+    spans = [span for span in curve if begin <= span["begin"] < end]
+    return math.exp(statistics.fmean([math.log(s["perplexity"]) for s in spans], [s["tokens"] for s in spans]))
+
+
+def recall(reader: evaluation.Reader, ids: list[int], length: int, samples: int) -> Column:
+    """Beside the recall of passages stands the share of tokens that the model guesses without having seen them."""
+    fresh = [{"input_ids": ids[begin : begin + length]} for begin in range(0, samples * length, length)]
+    guessed = statistics.fmean(
+        right for row in fresh for _, right in reader.guesses(row | {"labels": row["input_ids"]})
+    )
+    lengths = [length * factor for factor in FACTORS[::2]]
+    rows = evaluation.measure_recall(reader, [{"input_ids": ids}], lengths=lengths, samples=samples)["lengths"]
+    column = {"Tokens guessed in new text": f"{guessed:.0%}"}
+    for kind, title in (("passages", "Tokens guessed in a repeated passage"), ("facts", "Facts recalled")):
+        column |= {f"{title}, in rows of {row['length']:,}": f"{row[kind]['score']:.0f}%" for row in rows}
+    return column
+
+
+@torch.no_grad()
+def speed_and_cache(model: Any, ids: list[int]) -> Column:
+    """The quickest of three runs, in CPU time."""
+    reading, writing, prompt = [], [], torch.tensor([ids])
+    for _ in range(3):
+        cache, start = DynamicCache(), time.process_time()
+        model(prompt, cache=cache, logits_to_keep=1)
+        reading.append(time.process_time() - start)
+        size, start = sum(t.nbytes for layer in cache.layers for t in layer.state.values()), time.process_time()
+        for token in prompt[:, :64].split(1, 1):
+            model(token, cache=cache)
+        writing.append((time.process_time() - start) / 64)
+    return {
+        f"Reading {len(ids):,} tokens, tokens a second": f"{len(ids) / min(reading):,.0f}",
+        f"Writing after {len(ids):,} tokens, tokens a second": f"{1 / min(writing):,.0f}",
+        f"Cache after {len(ids):,} tokens, KiB": f"{size / 1024:,.0f}",
+    }
+
+
+def measure(reader: evaluation.Reader, ids: list[int], run: dict[str, Any], samples: int) -> tuple[Column, list[Any]]:
+    """A model's column of the table, and its perplexity by position."""
+    length, longest = run["length"], run["length"] * FACTORS[-1]
+    stride = (len(ids) - longest) // samples
+    documents = [{"input_ids": ids[i * stride :][:longest]} for i in range(samples)]
+    curve = evaluation.measure_perplexity(reader, documents, length=longest, short_length=0)["curve"]
+    column = {
+        "Parameters": f"{reader.model.num_parameters():,}",
+        "Training tokens": f"{run['tokens']:,}",
+        "Training, CPU minutes": f"{run['seconds'] / 60:.1f}",
+    }
+    edges = [0, *(length * factor for factor in FACTORS)]
+    column |= {f"Perplexity at {a:,}–{b:,}": f"{perplexity(curve, a, b):,.1f}" for a, b in pairwise(edges)}
+    return column | recall(reader, ids, length, samples) | speed_and_cache(reader.model, ids[:longest]), curve
+
+
+def write_card(columns: dict[str, Column], curves: dict[str, list[Any]], texts: dict[str, str], folder: Path) -> None:
+    with figure(folder / "perplexity.png") as (axes,):
+        for name, curve in curves.items():
+            axes.semilogy([span["end"] for span in curve], [span["perplexity"] for span in curve], label=name)
+        axes.axvline(curve[-1]["end"] / FACTORS[-1], color="grey", linestyle=":", label="trained length")
+        axes.set(xlabel="position", ylabel="perplexity")
+        axes.legend()
+    lines = ["# Three models of equal size", "", f"| | {' | '.join(columns)} |", "|---|" + "---:|" * len(columns)]
+    lines += [f"| {row} | {' | '.join(c[row] for c in columns.values())} |" for row in columns[NAMES["decoder"]]]
+    lines += ["", "![Perplexity by position](perplexity.png)", "", "One sample of each, at a temperature of 0.7:", ""]
+    lines += [f"- **{name}:** {text}" for name, text in texts.items()]
+    (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.three_models", description=__doc__)
+    parser.epilog = "Other flags, such as --max_steps, go to all three recipes. Models that are trained already stay."
+    parser.add_argument("books", type=Path, help="a folder of .txt files")
+    parser.add_argument("--held-out", required=True, help="the name of the one to measure on")
+    parser.add_argument("--samples", type=int, default=24, help="rows for each measure")
+    parser.add_argument("--output", type=Path, default=Path("runs/three-models"))
+    args, flags = parser.parse_known_args(arguments)
+    books = {path.name: read_words(path) for path in sorted(args.books.glob("*.txt"))}
+    if args.held_out not in books or len(books) < 2:
+        parser.error(f"{args.books} must hold {args.held_out} and at least one other .txt file")
+    held_out = " ".join(books.pop(args.held_out))
+    if not (args.output / "tokenizer").exists():
+        prepare(list(books.values()), args.output)
+    torch.set_num_threads(1)  # so that CPU time is the time that one core takes
+
+    ids, columns, curves, texts = (
+        AutoTokenizer.from_pretrained(args.output / "tokenizer")(held_out).input_ids,
+        {},
+        {},
+        {},
+    )
+    for name, title in NAMES.items():
+        run, reader = train(name, args.output, flags), evaluation.Reader.load(args.output / name, device_map="cpu")
+        columns[title], curves[title] = measure(reader, ids, run, args.samples)
+        tokenizer = reader.encoder.tokenizer
+        torch.manual_seed(0)
+        prompt = tokenizer("It was late in the evening when", return_tensors="pt").input_ids
+        written = reader.model.generate(prompt, max_new_tokens=60, do_sample=True, temperature=0.7)
+        texts[title] = tokenizer.decode(written[0], skip_special_tokens=True)
+    write_card(columns, curves, texts, args.output)
+    print((args.output / "README.md").read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+# One of three models of equal size. `python -m benchmarks.three_models` gives each its tokenizer and data.
+architecture:
+  mixers: [mamba1, mamba1, mamba1, attention, mamba1, mamba1, mamba1]
+  hidden_size: 128
+  intermediate_size: 132
+  mlp_layers: [3]
+  num_attention_heads: 4
+  use_rope: false  # the Mamba layers before it tell the order of the tokens
+  tie_word_embeddings: true
+max_length: 512
+packing: concatenate
+eval_documents: 0
+
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 1
+learning_rate: 4e-3
+weight_decay: 0.1
+max_steps: 750
+warmup_steps: 50
+logging_steps: 100
+gradient_checkpointing: false
+save_strategy: "no"
