@@ -1,7 +1,8 @@
 """A published model of each family, by its name and the values of its config.json, against stock transformers.
 
 published.json leaves out settings that only affect initialisation. Bamba's values are those of IBM's training code,
-in transformers' names.
+in transformers' names. Those of Qwen3.5, Qwen3-Next, Nemotron, Falcon and LFM2 are second-hand, and have not been
+compared with the models' own files.
 """
 
 import json
