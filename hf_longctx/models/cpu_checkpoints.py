@@ -30,7 +30,9 @@ def sparing_memory(checkpoint: Callable[..., Any], layer: Callable[..., Any], *a
     if hidden.nbytes >= _WORTH_RELEASING:
         layer = partial(_after_releasing, layer)
     if len(args) == 3 and isinstance(args[1], Context) and _can_cut(*args):
-        return _in_pieces(checkpoint, layer, hidden, args[1])
+        joined = _in_pieces(checkpoint, layer, hidden, args[1])
+        release_freed_memory()  # of the pieces' outputs
+        return joined
     return checkpoint(layer, *args, **kwargs)
 
 

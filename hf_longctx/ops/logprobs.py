@@ -46,7 +46,10 @@ def token_logprobs(
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
         if dtype == torch.bfloat16 and hidden.is_cpu and not cpu_has_bfloat16():
             dtype = torch.float32
-        flat = (flat if finish.scale == 1 else flat * finish.scale).to(dtype)
+        flat = flat if finish.scale == 1 else flat * finish.scale
+        flat = (
+            flat if flat.itemsize == 2 and dtype == torch.float32 else flat.to(dtype)
+        )  # widening is left to each chunk
         return _linear_logprobs(flat, head.weight.to(dtype), wanted, rows, finish.cap or 0)[0].view(targets.shape)
 
     def chunk(states: Tensor, labels: Tensor) -> Tensor:
@@ -88,11 +91,11 @@ def _linear_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """Return each target's log-probability, and the log-sum-exp that turns logits into probabilities in backward."""
     logprobs, normalisers = (t.zero_() for t in _outputs(hidden))
-    buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    buffer = weight.new_empty(min(rows, len(hidden)), len(weight))
     if kernels := _kernels(hidden):
         _check_targets(targets, len(weight))
     for index in _chunks(targets, rows):
-        logits = _logits(hidden[index], weight, cap, buffer)
+        logits = _logits(hidden[index].to(weight.dtype), weight, cap, buffer)
         if kernels:
             kernels.read_logits(logits, index, targets, logprobs, normalisers)
             continue
@@ -116,15 +119,15 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     d_hidden = hidden.new_zeros(hidden.shape)
     d_weight = weight.new_zeros(weight.shape if train_head else 0, dtype=grad.dtype)
-    buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    buffer = weight.new_empty(min(rows, len(hidden)), len(weight))
     into_gradient = kernels.into_gradient if (kernels := _kernels(hidden)) else _into_gradient
     for index in _chunks(targets, rows):
-        states = hidden[index]
+        states = hidden[index].to(weight.dtype)
         logits = _logits(states, weight, cap, buffer)
         slope = (logits / cap).square_().neg_().add_(1) if cap else None  # of the cap: 1 − tanh²
         d_logits = into_gradient(logits, index, targets, grad, normalisers)
         d_logits = d_logits if slope is None else d_logits.mul_(slope)
-        d_hidden[index] = d_logits @ weight
+        d_hidden[index] = (d_logits @ weight).to(hidden.dtype)
         if train_head:
             _add_product(d_weight, d_logits.T, states)
     return d_hidden, d_weight.to(weight.dtype)

@@ -16,7 +16,7 @@ from hf_longctx.models.stock.config import StockConfig
 from hf_longctx.ops.logprobs import CHUNK_BYTES, CPU_CHUNK_BYTES
 from hf_longctx.planning.stock import cached_numbers, expert_weights, layer_bytes
 
-_HEAP_SLACK = 160 << 20  # freed blocks that the C library holds on to, as measured
+_HEAP_SLACK = 112 << 20  # freed blocks that the C library holds on to, as measured
 
 
 @dataclass(frozen=True)
