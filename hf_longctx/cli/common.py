@@ -49,7 +49,7 @@ def read_lengths(given: dict[str, Any]) -> None:
     """Replace each length among a command's arguments with its number of tokens."""
     for name, value in given.items():
         if isinstance(value, Unread):
-            given[name] = read_length(value.text, given.get("model"), given.get("revision"))
+            given[name] = read_length(value.text, given.get("model") or given.get("tokenizer"), given.get("revision"))
             if given[name] < value.least:
                 raise InputError(f"{name} must be at least {value.least}, not {given[name]}.")
 

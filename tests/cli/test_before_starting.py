@@ -71,7 +71,7 @@ def test_lengths(cli):
     found = cli("eval recall llama --data texts --lengths 24x,1k --samples 1 --json")
     assert [row["length"] for row in found["lengths"]] == [768, 1024]
     assert cli("data inspect texts --tokenizer llama --length 1k --json")["row_length"] == 1024
-    assert "Give it in tokens" in cli("data inspect texts --tokenizer llama --length 2x", fails=True)
+    assert cli("data inspect texts --tokenizer llama --length 2x --json")["row_length"] == 64  # of its model
     assert "at least 1" in cli("generate llama --question Who? --chunk-size 0k", fails=True)
     Path("r.yaml").write_text("model: llama\ndata: d\noutput_dir: o\nmax_length: 64x\nrow_length: 1k\nchunk_size: 1e2")
     (stage,) = read_settings(Path("r.yaml"))
