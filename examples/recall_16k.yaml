@@ -1,4 +1,4 @@
-# SmolLM-135M from 2,048 to 16,384 tokens, by a longer run of recall training. Its result has not been measured.
+# SmolLM-135M from 2,048 to 16,384 tokens, by a longer run of recall training. model_cards/ has its result.
 model: HuggingFaceTB/SmolLM-135M
 max_length: 16384
 objective: recall
