@@ -115,7 +115,9 @@ def test_it_can_be_cropped_rebatched_and_reset():
 def test_a_step_is_one_graph_of_fixed_shapes(kind):
     """`fullgraph` refuses a branch on a tensor's value, and the graph is searched for any other read of one."""
     torch.compiler.reset()
-    model, ids, graphs = tiny(kind), tokens(2, 12), []
+    # MLPs take the place of experts, whose shapes depend on the router's choice.
+    dense = {"num_experts": 0, "expert_layers": None, "mlp_layers": [0, 1, 2]} if kind == "medley" else {}
+    model, ids, graphs = tiny(kind, **dense), tokens(2, 12), []
 
     def backend(graph, inputs):
         graphs.append(graph)
