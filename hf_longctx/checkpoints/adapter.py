@@ -18,6 +18,7 @@ from hf_longctx.hub.folder import CARD, read_json, write_card
 from hf_longctx.messages import InputError, UnsupportedError, say_once
 from hf_longctx.models.config import FORMAT_VERSION, BackboneConfig
 from hf_longctx.models.extension import CHANGED_FIELDS, TRAINED_LENGTH, set_fields
+from hf_longctx.models.internals import save_as_published
 from hf_longctx.models.publishing import Pushing, facts_of
 
 if TYPE_CHECKING:
@@ -121,7 +122,9 @@ def ready_to_merge(adapted: "PeftModel") -> "PeftModel":
     if _is_quantised(adapted):  # rounding the merged weights to 4 or 8 bits would lose most of the update
         config, name = adapted.active_peft_config, adapted.active_adapter
         weights = get_peft_model_state_dict(adapted, adapter_name=name, save_embedding_layers=False)
-        adapted = get_peft_model(adapted.unload().dequantize(), config, name)
+        plain = adapted.unload().dequantize()
+        save_as_published(plain)  # transformers 5.17 would try to undo its reading of the packed weights
+        adapted = get_peft_model(plain, config, name)
         set_peft_model_state_dict(adapted, weights, name)
     head = getattr(adapted.get_output_embeddings(), "base_layer", None)
     if head is not None and head.weight is adapted.get_input_embeddings().weight:  # or the embeddings would change too
