@@ -6,7 +6,6 @@ import json
 import math
 import random
 from collections.abc import Sequence
-from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -16,7 +15,7 @@ from hf_longctx.checkpoints.output import write_json
 from hf_longctx.evaluation.losses import Document, position_losses
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.causal_lm import CausalLM
-from hf_longctx.models.extension import CHANGED_FIELDS, Plan, make_plan, ramp_factors, set_extension
+from hf_longctx.models.extension import Plan, extension_fields, make_plan, ramp_factors, set_extension
 
 _MUTATION_RATE = 0.3
 
@@ -55,7 +54,7 @@ def search_longrope(
     identity = hashlib.sha256(json.dumps([vars(plan), params, seed, texts, weights]).encode()).hexdigest()
     trials = _resume(Path(log), identity) if log else []
 
-    before = {name: deepcopy(getattr(model.config, name)) for name in ("extension", *CHANGED_FIELDS)}
+    before = extension_fields(model.config)
     bar = tqdm(range(len(trials), budget), "LongRoPE search", budget, initial=len(trials), unit="trial")
     try:
         for _ in bar:

@@ -15,7 +15,7 @@ from hf_longctx.evaluation.reader import Reader
 from hf_longctx.evaluation.reports import add_to_card
 from hf_longctx.evaluation.verdict import VerdictReport, measure_verdict
 from hf_longctx.messages import InputError, logger
-from hf_longctx.models.extension import CHANGED_FIELDS, as_trained
+from hf_longctx.models.extension import as_trained, extension_fields
 
 # The built-in corpora hold the language reference and the top-level modules, so no run has trained on these by them.
 _STAND_IN = "the source of Python's standard packages"
@@ -42,7 +42,7 @@ def verdict_on(
 
     def original() -> Reader:
         model = from_checkpoint(source, dtype=dtype, device_map=device)
-        model.config.update({name: getattr(config, name) for name in ("extension", *CHANGED_FIELDS)})
+        model.config.update(extension_fields(config))
         return Reader(model, tokenizer, name="original")
 
     def final() -> Reader:

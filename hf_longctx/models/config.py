@@ -14,6 +14,7 @@ from hf_longctx.layers.contract import FeedForwardSpec, MixerSpec, Spec, check_p
 from hf_longctx.layers.norm import NORM_TYPES
 from hf_longctx.layers.rope import ROPE_TYPES
 from hf_longctx.messages import InputError, nearest, unknown
+from hf_longctx.models.reach import Reach
 from hf_longctx.models.stub import write_stub
 from hf_longctx.ops.attention.reference import Pattern
 
@@ -27,7 +28,7 @@ _OTHER_SPELLINGS = {
 _SELF_EXTEND = ("neighbor_window", "group_size", "trained_length")
 
 
-class BackboneConfig(PreTrainedConfig):
+class BackboneConfig(PreTrainedConfig, Reach):
     """What both kinds of model share. A size of 0 stands for the one that follows from the other fields."""
 
     keys_to_ignore_at_inference: ClassVar[list[str]] = list(CACHE_NAMES)
@@ -183,16 +184,6 @@ class BackboneConfig(PreTrainedConfig):
     @property
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.rope.get("partial_rotary_factor", 1.0))
-
-    @property
-    def context_length(self) -> int:
-        """How far the model is set up to read. Dynamic RoPE leaves `max_position_embeddings` at the trained length."""
-        return self.extension["max_length"] if self.extension else self.max_position_embeddings
-
-    @property
-    def length_limit(self) -> int | None:
-        """The context length, if the model has RoPE outside a window. Nothing else sets a limit."""
-        return self.context_length if self.use_rope and self.full_attention_layers else None
 
     @property
     def attention_layers(self) -> list[int]:

@@ -242,6 +242,11 @@ def set_extension(model: Model, max_length: int, method: str = "yarn", **params:
     return model
 
 
+def extension_fields(config: BackboneConfig) -> Fields:
+    """A copy of all that an extension changes, to put back later."""
+    return copy.deepcopy({name: getattr(config, name) for name in ("extension", *CHANGED_FIELDS)})
+
+
 def set_fields(config: BackboneConfig, fields: Fields) -> None:
     """Set those of the fields that differ. A stock config so stores none that its family does not have."""
     config.update({name: value for name, value in fields.items() if getattr(config, name, None) != value})

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import itertools
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
@@ -14,7 +13,7 @@ from hf_longctx.evaluation.perplexity import PerplexityReport, measure_perplexit
 from hf_longctx.evaluation.reader import Reader
 from hf_longctx.evaluation.reports import add_to_card
 from hf_longctx.messages import InputError, logger
-from hf_longctx.models.extension import CHANGED_FIELDS, set_extension, set_fields
+from hf_longctx.models.extension import extension_fields, set_extension, set_fields
 from hf_longctx.models.heap import release_freed_memory
 from hf_longctx.training import ranks
 from hf_longctx.training.guarded_trainer import GuardedTrainer
@@ -48,7 +47,7 @@ def fine_tune(
             ranks.reshard(model)
 
     # The trainer comes first, since it shards the model. A new adapter changes no logit.
-    unextended, stops = _extension_fields(model), _chat_stops(tokenizer, data.rows)
+    unextended, stops = extension_fields(model.config), _chat_stops(tokenizer, data.rows)
     if plan.extension:
         set_extension(model, **plan.extension)
     trainer = make_trainer(data._replace(rows=_shuffled(data.rows, plan, args)), model)
@@ -56,9 +55,8 @@ def fine_tune(
         measure("before", trainer.model)
     if plan.extension:
         measure("extended", trainer.model)
-    metrics, log = _train(
-        trainer, plan, evaluate=bool(data.eval_rows and not data.held_out)
-    )  # pairs have no perplexity
+    has_held_out_pairs = bool(data.eval_rows and not data.held_out)  # those have no perplexity
+    metrics, log = _train(trainer, plan, evaluate=has_held_out_pairs)
 
     model.config.use_cache = True  # Trainer turned the cache off
     if new := sorted(stops - set(stop_tokens(model))):  # a base model would write on past the end of its turn
@@ -89,13 +87,9 @@ def _train(trainer: GuardedTrainer, plan: StagePlan, evaluate: bool) -> tuple[Nu
     return metrics | (trainer.evaluate() if evaluate else {}), trainer.state.log_history
 
 
-def _extension_fields(model: PreTrainedModel) -> dict[str, object]:
-    return deepcopy({name: getattr(model.config, name) for name in ("extension", *CHANGED_FIELDS)})
-
-
 @contextlib.contextmanager
 def _fields_set(model: PreTrainedModel, fields: dict[str, object]) -> Iterator[None]:
-    present = _extension_fields(model)
+    present = extension_fields(model.config)
     set_fields(model.config, fields)
     yield
     set_fields(model.config, present)

@@ -20,11 +20,10 @@ from hf_longctx.training.fine_tune import fine_tune
 from hf_longctx.training.guarded_trainer import GuardedTrainer
 from hf_longctx.training.lora import with_lora
 from hf_longctx.training.recall.extension import recall_extension
-from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.recall.train import train_recall
 from hf_longctx.training.recipe import Recipe, Stage
 from hf_longctx.training.stage import Extension, StagePlan, StageReport
-from hf_longctx.training.stage_data import Rows, Shape, StageData, mix, read_parts, read_texts
+from hf_longctx.training.stage_data import Rows, Shape, StageData, mix, read_parts, read_texts, texts_of
 from hf_longctx.training.trainer import LongCtxTrainer
 from hf_longctx.training.windowing import stage as window_stage
 
@@ -141,12 +140,10 @@ class Recall(Objective):
         if not args.should_save:
             return plan.report({}, [], [])
         model, began = plan.load_model(args.device), time.perf_counter()
-        parts = [part.with_format("numpy") for part in data.parts]  # so that no draw makes a list of a whole book
-        texts = Texts(parts, [source.weight for source in plan.sources if source.weight] or None)
         options = {"method": recipe.method, "method_params": recipe.method_params, "seed": args.seed}
         options |= {"steps": args.max_steps} if args.max_steps > 0 else {}
         options |= {"learning_rate": args.learning_rate} if "learning_rate" in plan.given else {}
-        log = train_recall(model, tokenizer, texts, plan.length, **options)
+        log = train_recall(model, tokenizer, texts_of(plan, data), plan.length, **options)
         assert model.config.history is not None  # the run is recorded there
         model.config.history["runs"][-1]["data"] = plan.data_names
         save(model, tokenizer, plan.folder, plan.length)

@@ -80,9 +80,8 @@ class StagePlan(Stage):
             options = {"load_in_4bit": True} if self.start is None else {}
             source = self.start or self._random_model(dtype)
             return from_checkpoint(source, copy=False, dtype=dtype, device_map=device, **options)
-        return (self._random_model(dtype) if self.start is None else from_checkpoint(self.start, dtype=dtype)).to(
-            device
-        )
+        model = self._random_model(dtype) if self.start is None else from_checkpoint(self.start, dtype=dtype)
+        return model.to(device)
 
     def _random_model(self, dtype: str) -> CausalLM:
         config = unquantised(self.config)

@@ -11,6 +11,7 @@ from hf_longctx.data.corpus import load_corpus
 from hf_longctx.data.holdout import hold_out
 from hf_longctx.evaluation.losses import Document
 from hf_longctx.messages import InputError, logger
+from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.stage import StagePlan
 
 Rows: TypeAlias = Dataset | IterableDataset
@@ -44,6 +45,12 @@ def read_texts(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, shape: Shape
             parts[index], held = hold_out(part, len(range(index, count, len(parts))), length)
             held_out += held
     return StageData(parts, held_out)
+
+
+def texts_of(plan: StagePlan, data: StageData) -> Texts:
+    """The stage's documents, for drawing stretches of text by the sources' weights."""
+    parts = [part.with_format("numpy") for part in data.parts]  # so that no draw makes a list of a whole book
+    return Texts(parts, [source.weight for source in plan.sources if source.weight] or None)
 
 
 def mix(plan: StagePlan, parts: list[Rows]) -> Rows:

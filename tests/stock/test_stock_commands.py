@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_longctx as lc
 from benchmarks.families import LONG, plain
@@ -79,3 +80,14 @@ def test_the_plan_counts_the_flops_of_a_real_pass(family, cli):
     report = cli("plan model --length 41 --memory 1GB --json")
     assert math.isclose(report["forward_flops"], counter.get_total_flops(), rel_tol=0.01)
     assert not any("chunk_size" in way["settings"] for way in report["fits"])
+
+
+@pytest.mark.parametrize("function", ["train_recall", "window_layers"])
+def test_a_function_that_needs_our_backbone_says_so(function):
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = AutoConfig.for_model("olmo2", **sizes, num_hidden_layers=2)
+    model = lc.from_checkpoint(AutoModelForCausalLM.from_config(config))
+    with pytest.raises(lc.InputError, match="olmo2 runs as its stock class"):
+        getattr(lc, function)(model, None, [])
+    with pytest.raises(lc.InputError, match=f"{function} cannot change a str"):
+        getattr(lc, function)("olmo2", None, [])

@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 
 from hf_longctx.messages import InputError, UnsupportedError
 from hf_longctx.models.config import FORMAT_VERSION
+from hf_longctx.models.reach import Reach
 from hf_longctx.models.stock.subclass import subclass
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 _RECORDS = ("extension", "history")
 
 
-class StockConfig(_Config):
+class StockConfig(Reach, _Config):
     """Stands behind a stock config class, whose own attributes win. Only `extension` and `history` are stored."""
 
     format_version = FORMAT_VERSION
@@ -49,14 +50,6 @@ class StockConfig(_Config):
         return int(
             self.head_size(max(self.full_attention_layers, default=0)) * self.rope.get("partial_rotary_factor", 1.0)
         )
-
-    @property
-    def context_length(self) -> int:
-        return self.extension["max_length"] if self.extension else self.max_position_embeddings
-
-    @property
-    def length_limit(self) -> int | None:
-        return self.context_length if self.use_rope and self.full_attention_layers else None
 
     @property
     def mixers(self) -> list[str]:

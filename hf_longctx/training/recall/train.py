@@ -17,10 +17,10 @@ from hf_longctx.evaluation.losses import evaluating
 from hf_longctx.messages import InputError, logger, say_once
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.extension import CHANGED_FIELDS, as_trained, set_extension
+from hf_longctx.models.extension import as_trained, extension_fields, set_extension
 from hf_longctx.models.publishing import NO_HISTORY, extension_of
-from hf_longctx.models.stock.config import StockConfig, needs_our_backbone
 from hf_longctx.models.windows import windows_lifted
+from hf_longctx.training.backbone_only import check_backbone
 from hf_longctx.training.recall.episodes import Episode
 from hf_longctx.training.recall.extension import recall_extension
 from hf_longctx.training.recall.facts import FactMaker
@@ -72,7 +72,7 @@ def train_recall(
     _check(model, steps, learning_rate)
     texts = documents if isinstance(documents, Texts) else Texts([documents])
     extension, original = recall_extension(model.config, max_length, method, method_params), as_trained(model.config)
-    before = {name: getattr(model.config, name) for name in ("extension", *CHANGED_FIELDS)}
+    before = extension_fields(model.config)
     wanted_gradients = [parameter for parameter in model.parameters() if parameter.requires_grad]
     encoder, rng = Encoder(tokenizer), random.Random(seed)
     try:
@@ -97,12 +97,7 @@ def train_recall(
 
 
 def _check(model: CausalLM, steps: int, learning_rate: float) -> None:
-    if hasattr(model, "peft_config"):
-        raise InputError("This model has an adapter. Merge it first, with merge_and_unload().")
-    if isinstance(model.config, StockConfig):
-        raise needs_our_backbone("Recall training", model.config)
-    if not isinstance(model, CausalLM):
-        raise InputError(f"train_recall cannot change a {type(model).__name__}. Convert it with from_checkpoint.")
+    check_backbone(model, "train_recall")
     if getattr(model.config, "quantization_config", None):
         raise InputError("Recall training changes the weights, so it needs a model that is not quantised.")
     if len({parameter.device for parameter in model.parameters()}) > 1:

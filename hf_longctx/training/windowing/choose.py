@@ -18,6 +18,7 @@ from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import Fields
 from hf_longctx.models.windows import set_windows, window_fields
 from hf_longctx.planning.memory import cache_bytes
+from hf_longctx.training.backbone_only import check_backbone
 from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.windowing.rows import Row, write_row
 from hf_longctx.training.windowing.trials import Trials
@@ -70,10 +71,7 @@ def window_layers(
     does. With `original_rope`, the windows get the RoPE that the weights were last trained with, and else they follow
     the extension. docs/windows.md gives the defaults.
     """
-    if hasattr(model, "peft_config"):
-        raise InputError("This model has an adapter. Merge it first, with merge_and_unload().")
-    if not isinstance(model, CausalLM):
-        raise InputError(f"window_layers cannot change a {type(model).__name__}. Convert it with from_checkpoint.")
+    check_backbone(model, "window_layers")
     config = model.config
     plan = plan_windows(config, keep, window, sinks, original_rope, length, samples)
     texts, rng = documents if isinstance(documents, Texts) else Texts([documents]), random.Random(seed)

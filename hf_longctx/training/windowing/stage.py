@@ -9,10 +9,9 @@ from hf_longctx.messages import check_known, logger
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import Fields, set_extension
 from hf_longctx.training.lengths import read_length
-from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.recipe import Recipe
 from hf_longctx.training.stage import StagePlan, StageReport
-from hf_longctx.training.stage_data import StageData
+from hf_longctx.training.stage_data import StageData, texts_of
 from hf_longctx.training.windowing.choose import plan_windows, window_layers
 
 _PARAMETERS = ("keep", "window", "sinks", "original_rope", "length", "samples")
@@ -29,9 +28,7 @@ def run(plan: StagePlan, args: TrainingArguments, tokenizer: PreTrainedTokenizer
     model, began = plan.load_model(args.device), time.perf_counter()
     if plan.extension:
         set_extension(model, **plan.extension)
-    parts = [part.with_format("numpy") for part in data.parts]
-    texts = Texts(parts, [source.weight for source in plan.sources if source.weight] or None)
-    found = window_layers(model, tokenizer, texts, seed=args.seed, **_parameters(plan.recipe))
+    found = window_layers(model, tokenizer, texts_of(plan, data), seed=args.seed, **_parameters(plan.recipe))
     logger.info(f"The layers that keep full attention are {', '.join(map(str, found['full_layers']))}.")
     save(model, tokenizer, plan.folder, plan.length)
     results = {"loss_before": found["loss_before"], "loss_after": found["loss_after"]}
