@@ -103,7 +103,7 @@ def score(
 
 
 def compare(
-    runs: Annotated[list[Path], typer.Argument(help="Reports, or the folders of their runs.", show_default=False)],
+    runs: Annotated[list[Path], typer.Argument(help="Reports, or folders of runs or of models.", show_default=False)],
     plot: Annotated[Path | None, typer.Option(help="A new .png, .svg or .pdf file.")] = None,
     card: Annotated[Path | None, typer.Option(help="The folder of one of the models: add this to its card.")] = None,
     as_json: JsonFlag = False,

@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_longctx.checkpoints.output import write_json
 from hf_longctx.checkpoints.rewrite import Rewritten, rewrite
 from hf_longctx.cli import common, eval_run
 from hf_longctx.cli.convert import OutputArgument, show_saved
 from hf_longctx.data.corpus import long_documents
 from hf_longctx.data.sources import as_source
 from hf_longctx.evaluation.longrope import search_longrope
+from hf_longctx.evaluation.reports import REPORT
 from hf_longctx.evaluation.saved_verdict import verdict_on
 from hf_longctx.evaluation.verdict import VerdictReport
 from hf_longctx.hub.tokenizer import load_tokenizer
@@ -68,6 +70,7 @@ def extend(
         documents = eval_run.documents(data, vocabulary) if data else []  # faulty text is refused before any saving
         saved = save()
         found = verdict_on(output, model, vocabulary, documents, data or [], samples=samples, device=place)
+        write_json(output / REPORT, {"verdict": found})
         return {**saved, "verdict": found}
 
     if verdict:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hf_longctx.checkpoints.output import check_unused, write_json
 from hf_longctx.evaluation import plots, tables
 from hf_longctx.evaluation.reader import REPORT_VERSION, Report
-from hf_longctx.hub.folder import update_card
+from hf_longctx.hub.folder import FACTS, read_json, update_card
 from hf_longctx.hub.names import public_name
 from hf_longctx.messages import InputError, say_once
 
@@ -67,24 +67,36 @@ def save_report(report: Report, folder: Path, predictions: Path) -> Report:
 
 
 def read_reports(paths: Sequence[Path]) -> dict[str, list[Report]]:
-    """Read reports, and group them by kind. A path is a report, or a folder that stands for all of its runs."""
+    """Read reports, and group them by kind.
+
+    A path is a report, or a folder that stands for all of its runs. A model's folder stands for its verdict.
+    """
     found: dict[str, list[Report]] = {}
     files = ([path / REPORT, *sorted(path.glob(f"run-*/{REPORT}"))] if path.is_dir() else [path] for path in paths)
     for path in itertools.chain(*files):
-        try:
-            report = json.loads(path.read_bytes())
-            newer = report["format_version"] > REPORT_VERSION
-            if not newer:  # it has all that is shown of it
-                table([report | {name: report[name] for name in ("name", "revision", "data", "seed")}])
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise InputError(f"{path} is not a report of hf-longctx eval.") from None
-        if newer:
-            raise InputError(f"{path} has a newer format than this hf_longctx reads. Upgrade hf_longctx.")
+        report = _read_report(path)
         found.setdefault(report["kind"], []).append(report)
     for kind, reports in found.items():
         if len({json.dumps([report["data"], report["seed"]]) for report in reports}) > 1 and kind != "longbench":
             say_once(f"The {kind} reports differ in their data or seed, so they may not be comparable.")
     return found
+
+
+def _read_report(path: Path) -> Report:
+    beside_a_model = path.name == REPORT and (path.parent / FACTS).is_file()
+    if beside_a_model and not (path.is_file() and read_json(path).get("verdict")):
+        raise InputError(f"The model in {path.parent} has no verdict. Measure it with eval recall.")
+    try:
+        saved = json.loads(path.read_bytes())
+        report = saved.get("verdict", saved)  # train and extend keep their verdict under this key
+        newer = report["format_version"] > REPORT_VERSION
+        if not newer:  # it has all that is shown of it
+            table([report | {name: report[name] for name in ("name", "revision", "data", "seed")}])
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{path} is not a report of hf-longctx eval.") from None
+    if newer:
+        raise InputError(f"{path} has a newer format than this hf_longctx reads. Upgrade hf_longctx.")
+    return report
 
 
 def add_matching(folder: Path, found: dict[str, list[Report]], revision: str) -> None:

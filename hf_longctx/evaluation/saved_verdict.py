@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from hf_longctx.checkpoints.any_model import revision_of
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.data.encode import Encoder
 from hf_longctx.evaluation.losses import Document
@@ -46,7 +47,9 @@ def verdict_on(
         return Reader(model, tokenizer, name="original")
 
     def final() -> Reader:
-        return Reader(from_checkpoint(folder, dtype=dtype, device_map=device), tokenizer, name=folder.resolve().name)
+        reader = Reader(from_checkpoint(folder, dtype=dtype, device_map=device), tokenizer, name=folder.resolve().name)
+        reader.revision = revision_of(str(folder))  # by which `eval compare --card` knows the verdict as this model's
+        return reader
 
     if not any(total >= longest for total in itertools.accumulate(len(row["input_ids"]) for row in documents)):
         logger.info(f"There is no held-out text of {longest:,} tokens, so the verdict reads {_STAND_IN}.")

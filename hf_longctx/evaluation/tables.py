@@ -84,15 +84,20 @@ def recall_table(reports: Sequence[RecallReport]) -> Table:
 
 
 def verdict_results(reports: Sequence[VerdictReport]) -> list[tuple[str, Side]]:
-    """Name the result of the first report's original model, and that of each final model."""
-    sides = [("original", reports[0]["original"]), *((report["name"], report["final"]) for report in reports)]
+    """Name the result of each final model, after that of its original. An original that they share stands once."""
+    originals = [_recall_cells(report["original"]) for report in reports]
+    sides = []
+    for number, report in enumerate(reports):
+        if originals[number] not in originals[:number]:
+            sides.append(("original" if number == 0 else f"original of {report['name']}", report["original"]))
+        sides.append((report["name"], report["final"]))
     return [(f"{name} at {side['length']:,}", side) for name, side in sides]
 
 
 def verdict_table(reports: Sequence[VerdictReport]) -> Table:
     short, sides = f"perplexity on {reports[0]['short_length']:,} tokens", verdict_results(reports)
     columns = [(name, _recall_cells(side) | {short: f"{side['short_perplexity']:,.2f}"}) for name, side in sides]
-    notes = [_RECALL_NOTE, *(report["sentence"] for report in reports)]
+    notes = [_RECALL_NOTE, *_sentences(reports)]
     return _joined("Verdict", "", columns, notes, _recall_numbers([reports[-1]["final"]]))
 
 
@@ -129,8 +134,15 @@ def qa_table(reports: Sequence[QaReport]) -> Table:
         )
         if unread := sum(result["given"][TUNED] is None for result in report["results"]):
             notes.append(f"{report['name']} could not read the texts of {unread:,} questions, which score 0.")
-    notes += [report["sentence"] for report in reports]
+    notes += _sentences(reports)
     return _joined("Questions about documents", "", columns, notes, {f"qa_{report['metric']}": scores[TUNED]})
+
+
+def _sentences(reports: Sequence[VerdictReport] | Sequence[QaReport]) -> list[str]:
+    """Each report's verdict in words. Where there are several, each begins with its model's name."""
+    if len(reports) == 1:
+        return [reports[0]["sentence"]]
+    return [f"{report['name']}: {report['sentence']}" for report in reports]
 
 
 def _recall_cells(row: Recall) -> dict[str, str]:

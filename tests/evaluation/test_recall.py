@@ -136,6 +136,25 @@ def test_extend_gives_a_verdict_on_request(cli, book):
     assert verdict["sentence"] in Path("out/README.md").read_text().replace("\\", "").replace("&#x27;", "'")
 
 
+def test_the_verdicts_of_several_models_are_compared_on_one_card(cli, book):
+    judged = "--verdict --data book.txt --samples 1 --json"
+    grouped = cli(f"extend llama grouped --max-length 1024 --method self_extend {judged}")["verdict"]
+    training = "--max_length 1024 --row_length 32 --max_steps 1 --data texts --eval_data book.txt --eval_documents 1"
+    tuned = cli(f"train --model llama {training} --output_dir tuned --json")["verdict"]
+    assert cli("eval compare grouped tuned --card tuned --json") == {"verdict": [grouped, tuned]}
+    card = Path("tuned/README.md").read_text().replace("\\", "").replace("&#x27;", "'")
+    assert "| original at 512 | grouped at 1,024 | tuned at 1,024 |" in card
+    assert f"- grouped: {grouped['sentence']}" in card and f"\n{tuned['sentence']}\n" in card
+
+    Path("other.txt").write_text(Path("book.txt").read_text()[1000:])
+    cli(f"extend llama other --max-length 1024 {judged.replace('book', 'other')}")
+    cli("eval compare tuned other --card other")
+    assert "| original of other at 512 | other at 1,024 |" in Path("other/README.md").read_text()
+
+    cli("extend llama plain --max-length 1024")
+    assert "plain has no verdict" in cli("eval compare plain tuned", fails=True)
+
+
 @pytest.mark.slow
 def test_after_stages_the_original_is_the_user_s_model(cli, book):
     stages = "[{objective: pretrain, max_length: 768, learning_rate: 1e-2}, {objective: recall, max_length: 1024}]"
