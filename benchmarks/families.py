@@ -21,6 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import hf_longctx as lc
 from benchmarks.small_families import TRAINED_LENGTH, VOCAB, small_model
 from hf_longctx.checkpoints.rewrite import rewrite
+from hf_longctx.checkpoints.text_model import MULTIMODAL
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.evaluation.losses import token_losses
 from hf_longctx.messages import UnsupportedError
@@ -125,6 +126,15 @@ def main_job(folder: Path) -> str:
     return f"as {form}{remark}"
 
 
+def text_model_job(whole: PreTrainedModel, folder: Path) -> str:
+    """Check the text model against the whole one in `folder / "source"`, and then do the main job with it."""
+    model = lc.from_checkpoint(folder / "source")
+    for check in (check_passes, check_generation):
+        check(model, whole)
+    rewrite(str(folder / "source"), folder / "text" / "source", stock=True)
+    return f"its text model, {main_job(folder / 'text')}"
+
+
 def outcome(family: str) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as scratch:
         folder, default = Path(scratch), CONFIG_MAPPING[family]()
@@ -136,7 +146,7 @@ def outcome(family: str) -> tuple[str, str]:
                 model.save_pretrained(folder / "source")
             except Exception as error:
                 return "not built", " ".join(str(error).split())[:100]
-            return "works", main_job(folder)
+            return "works", text_model_job(model, folder) if family in MULTIMODAL else main_job(folder)
         except UnsupportedError as error:
             return "refused", str(error).partition("supported: ")[2].partition(". See docs")[0] or str(error)
         except Exception as error:

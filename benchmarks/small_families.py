@@ -1,8 +1,15 @@
 """Small random models of any family, made from its default config by shrinking every size that it has."""
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
+from hf_longctx.checkpoints.text_model import MULTIMODAL
 from hf_longctx.models.stock.config import full_attention_rope
 
 VOCAB, TRAINED_LENGTH, WINDOW = 97, 32, 7
@@ -37,9 +44,13 @@ _NEEDED = (
     "head_dim",
     "num_key_value_heads",
 )
+_SMALL_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SMALL_VISION |= {"num_key_value_heads": 2, "mm_embed_dim": 16, "output_proj_dims": 16}
 
 
 def small_config(family: str, **changes: object) -> PreTrainedConfig:
+    if family in MULTIMODAL:
+        return _small_multimodal(family, **changes)
     default = CONFIG_MAPPING[family]().to_dict()
     fields = {
         name: _SMALL[name]
@@ -65,14 +76,23 @@ def small_config(family: str, **changes: object) -> PreTrainedConfig:
     return CONFIG_MAPPING[family](**fields | caps | {"initializer_range": 0.1} | changes)
 
 
+def _small_multimodal(family: str, **changes: object) -> PreTrainedConfig:
+    default = CONFIG_MAPPING[family]()
+    vision = (default.vision_config or default.sub_configs["vision_config"]()).to_dict()
+    vision |= {name: size for name, size in _SMALL_VISION.items() if name in vision}
+    text = small_config(default.text_config.model_type)
+    return CONFIG_MAPPING[family](text_config=text, vision_config=vision, **changes)
+
+
 def small_model(family: str, **changes: object) -> PreTrainedModel:
     """A model with eager attention. Its norms and biases are random too, since ones and zeros would hide a mix-up."""
     config = small_config(family, **changes)
+    auto = AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM
     with torch.device("meta"):
-        if (size := AutoModelForCausalLM.from_config(config).num_parameters()) > 20_000_000:
+        if (size := auto.from_config(config).num_parameters()) > 20_000_000:
             raise ValueError(f"it still has {size:,} parameters")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1 or not parameter.any())

@@ -16,6 +16,7 @@ from hf_longctx.checkpoints import files
 from hf_longctx.checkpoints.families.family import Fields
 from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.quantised import keep_trainable
+from hf_longctx.checkpoints.text_model import MULTIMODAL, text_config, text_model
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.stock.config import StockConfig, adopt_config, check_family, plain_config, refusal
 from hf_longctx.models.stock.probe import adopt_and_probe
@@ -23,29 +24,52 @@ from hf_longctx.models.stock.probe import adopt_and_probe
 
 def stock_config_of(fields: Fields) -> StockConfig:
     """Read the contents of a config.json, and refuse a family that is no RoPE decoder."""
-    if (name := fields.get("model_type")) not in CONFIG_MAPPING:
-        raise refusal(name, "the installed transformers does not know it")
-    try:
-        config = CONFIG_MAPPING[name].from_dict(fields)
-    except (StrictDataclassError, ValueError) as error:
-        raise InputError(f"This is no valid config of {name}: {' '.join(str(error).split())}") from error
+    config = text_config(_config_of(fields))
     check_family(config)
     return adopt_config(config)
 
 
+def _config_of(fields: Fields) -> PreTrainedConfig:
+    if (name := fields.get("model_type")) not in CONFIG_MAPPING:
+        raise refusal(name, "the installed transformers does not know it")
+    try:
+        return CONFIG_MAPPING[name].from_dict(fields)
+    except (StrictDataclassError, ValueError) as error:
+        raise InputError(f"This is no valid config of {name}: {' '.join(str(error).split())}") from error
+
+
 def load_stock(name: str, hub: files.HubOptions, **options: Any) -> PreTrainedModel:
     """Load a checkpoint's files. `options` are those of `from_pretrained`."""
-    loaded = load_complete(AutoModelForCausalLM, name, **hub, **_with_eager(options))
+    if (fields := files.read_config(name, hub)).get("model_type") in MULTIMODAL:
+        loaded = _load_text_model(name, hub, _config_of(fields), _with_eager(options))
+    else:
+        loaded = load_complete(AutoModelForCausalLM, name, **hub, **_with_eager(options))
     model = _adopted(loaded[0] if options.get("output_loading_info") else loaded)
     model.config.history = model.config.history or history_of(name, hub)
     return loaded
 
 
+def _load_text_model(name: str, hub: files.HubOptions, whole: PreTrainedConfig, options: Fields) -> PreTrainedModel:
+    config, weights = text_model(whole, files.read_weights(name, hub, options.pop("variant", None)))
+    _take_fields(config, options)
+    loaded = load_complete(
+        MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None, config=config, state_dict=weights, **options
+    )
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    model.name_or_path = model.config.name_or_path = name
+    if "generation_config" not in options:
+        model.generation_config = files.read_generation_config(name, hub)
+    return loaded
+
+
 def adopt_copy(source: PreTrainedModel, weights: Fields, **options: Any) -> PreTrainedModel:
     """Build a second model around the weights of a loaded one, which stays as it is."""
-    check_family(source.config)
-    config = plain_config(source.config)
-    config.update({name: options.pop(name) for name in options.keys() & config.to_dict().keys() - {"dtype"}})
+    config = source.config
+    if config.model_type in MULTIMODAL:
+        config, weights = text_model(config, weights)
+    check_family(config)
+    config = plain_config(config)
+    _take_fields(config, options)
     model = _adopted(with_weights(config, weights, source, **_with_eager(options)))
     model.config.extension = getattr(source.config, "extension", None)
     model.config.history = getattr(source.config, "history", None) or history_of(source.name_or_path, {})
@@ -69,6 +93,11 @@ def load_complete(kind: type[PreTrainedModel], name: str | None, **options: obje
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"{name or 'The model'} lacks {len(missing)} weights, such as {missing[0]}.")
     return (model, loading) if options.get("output_loading_info") else model
+
+
+def _take_fields(config: PreTrainedConfig, options: Fields) -> None:
+    """Move the options that are config fields into the config. `from_pretrained` does that only to one it reads."""
+    config.update({name: options.pop(name) for name in options.keys() & config.to_dict().keys() - {"dtype"}})
 
 
 def _adopted(model: PreTrainedModel) -> PreTrainedModel:
