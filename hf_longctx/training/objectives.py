@@ -114,26 +114,34 @@ class Dpo(Objective):
         return dpo_trainer(plan.recipe, self.arguments(plan), tokenizer, data.eval_rows, model, data.rows)
 
 
-class Recall(Objective):
-    """Fits queries and keys to an extension. A step is a few hundred tokens, so one process does the stage."""
+class WithoutTrainer(Objective):
+    """The base of stages that one process does alone, on plain text and with no packed rows."""
 
     refused = ("architecture", "streaming", "row_length", "across_documents", "pose", "lora_rank")
     long_rows = 0
     uses_trainer = False
+    own_settings: ClassVar[tuple[str, ...]]  # which it uses beside those that every stage does
 
     def unused(self, stage: Stage) -> Set[str]:
-        used = {"output_dir", "max_steps", "learning_rate", "seed", "use_cpu", "push_to_hub"}
-        arguments = {name for name in stage.arguments.keys() - used if not name.startswith("hub_")}
-        return stage.given & {*arguments, "dpo_params", "window_params", "packing", "overflow", "cut_answers"}
+        used = {"output_dir", "seed", "use_cpu", "push_to_hub", *self.own_settings}
+        arguments = {name for name in stage.arguments if not name.startswith("hub_")}
+        others = {"dpo_params", "window_params", "packing", "overflow", "cut_answers"}
+        return (stage.given & (arguments | others)) - used
+
+    def data(self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> StageData:
+        held_out = plan.length * plan.recipe.eval_documents  # of each document, since one book may fill all rows
+        return read_texts(plan, tokenizer, self.shape, held_out)
+
+
+class Recall(WithoutTrainer):
+    """Fits queries and keys to an extension, in steps of a few hundred tokens."""
+
+    own_settings = ("max_steps", "learning_rate")
 
     def extension(self, recipe: Recipe, config: BackboneConfig, length: int, prior: Recipe | None) -> Extension | None:
         if isinstance(config, StockConfig):
             raise needs_our_backbone("Recall training", config)
         return recall_extension(config, length, recipe.method, recipe.method_params)
-
-    def data(self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> StageData:
-        held_out = plan.length * plan.recipe.eval_documents  # of each document, since one book may fill all rows
-        return read_texts(plan, tokenizer, self.shape, held_out)
 
     def run(self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> StageReport:
         recipe, args = plan.recipe, self.arguments(plan)
@@ -150,16 +158,11 @@ class Recall(Objective):
         return plan.report({"train_runtime": time.perf_counter() - began}, log, [])
 
 
-class Window(Recall):
+class Window(WithoutTrainer):
     """Trains nothing. It keeps full attention in the layers that need it, and gives the others a window."""
 
     trains = False
-
-    def unused(self, stage: Stage) -> Set[str]:
-        return super().unused(stage) - {"window_params"} | stage.given & {"max_steps", "learning_rate"}
-
-    def extension(self, recipe: Recipe, config: BackboneConfig, length: int, prior: Recipe | None) -> Extension | None:
-        return Objective.extension(self, recipe, config, length, prior)
+    own_settings = ("window_params",)
 
     def check(self, recipe: Recipe, config: BackboneConfig) -> None:
         window_stage.check(recipe, config)
