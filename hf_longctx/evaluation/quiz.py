@@ -1,5 +1,6 @@
 """Builds the rows of the recall measure: a text with facts planted in it, and then the questions with their answers."""
 
+import bisect
 import itertools
 import random
 from collections.abc import Sequence
@@ -51,6 +52,7 @@ class Quiz:
     ids: list[int]
     text: list[int]  # where the tokens of the user's text lie
     questions: list[Question]
+    passages: list[range]  # where those that come again first lie
 
 
 def build_quiz(text: Sequence[int], length: int, size: Size, encoder: Encoder, number: int, seed: int) -> Quiz:
@@ -71,7 +73,7 @@ def build_quiz(text: Sequence[int], length: int, size: Size, encoder: Encoder, n
     hay, spans = plant(text[-room:], [fact.ids for fact in facts], depths, encoder)
     planted = set(itertools.chain(*spans))
     places = [index for index in range(len(hay)) if index not in planted]
-    ids, questions = lead + hay + gap, []
+    ids, questions, passages = lead + hay + gap, [], []
     for index in rng.sample(range(size.facts), size.facts):
         answer = facts[index].answer
         questions.append(Question("facts", depths[index], range(len(ids) + answer.start, len(ids) + answer.stop)))
@@ -81,7 +83,25 @@ def build_quiz(text: Sequence[int], length: int, size: Size, encoder: Encoder, n
         begin = _unbroken(places, size.passage, round(depth * (room - size.passage)))
         ids += gap + [hay[place] for place in places[begin : begin + size.passage]]
         questions.append(Question("passages", depth, range(len(ids) - size.passage + size.passage // 6, len(ids))))
-    return Quiz(ids, [len(lead) + place for place in places], questions)
+        passages.append(range(len(lead) + places[begin], len(lead) + places[begin] + size.passage))
+    return Quiz(ids, [len(lead) + place for place in places], questions, passages)
+
+
+def shortened(quiz: Quiz, length: int) -> Quiz:
+    """The same questions in a row of `length` tokens. Of the text, only what lies nearest to the passages is left."""
+
+    def distance(place: int) -> int:
+        return min(max(passage.start - place, place - passage[-1]) for passage in quiz.passages)
+
+    dropped = set(sorted(quiz.text, key=distance, reverse=True)[: len(quiz.ids) - length])
+    kept = [place for place in range(len(quiz.ids)) if place not in dropped]
+
+    def moved(span: range) -> range:
+        return range(bisect.bisect_left(kept, span.start), bisect.bisect_left(kept, span.stop))
+
+    text = [bisect.bisect_left(kept, place) for place in quiz.text if place not in dropped]
+    questions = [question._replace(answer=moved(question.answer)) for question in quiz.questions]
+    return Quiz([quiz.ids[place] for place in kept], text, questions, [moved(passage) for passage in quiz.passages])
 
 
 class Fact(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Literal, TypedDict
 
 from tqdm.auto import tqdm
 
+from hf_longctx.data.encode import Encoder
 from hf_longctx.evaluation.losses import Document
 from hf_longctx.evaluation.quiz import Quiz, Size, build_quiz
 from hf_longctx.evaluation.reader import DEFAULT_LENGTH, DataNames, Reader, Report, UnreadError
@@ -70,7 +71,7 @@ def measure_recall(
     lengths = sorted(set(lengths or [reader.context_length or DEFAULT_LENGTH]))
     check_grid(lengths, samples)
     texts, size = cut_texts(documents, lengths[-1], samples), Size.fitting(lengths[0])
-    rows = [recall_at(reader, texts, length, size, seed) for length in lengths]
+    rows = [recall_on(reader, build_quizzes(texts, length, size, reader.encoder, seed), size) for length in lengths]
     return {**reader.describe("recall", data, seed), "samples": samples, "lengths": rows}
 
 
@@ -86,11 +87,13 @@ def cut_texts(documents: Iterable[Document], length: int, count: int) -> list[li
     return [tokens[number * step :][:length] for number in range(count)]
 
 
-def recall_at(
-    reader: Reader, texts: Sequence[list[int]], length: int, size: Size, seed: int, whole_text: bool = False
-) -> Recall:
-    """Score recall at one length. Also measure perplexity on each text's last tokens, or on the `whole_text` too."""
-    quizzes = [build_quiz(text, length, size, reader.encoder, number, seed) for number, text in enumerate(texts)]
+def build_quizzes(texts: Sequence[list[int]], length: int, size: Size, encoder: Encoder, seed: int) -> list[Quiz]:
+    return [build_quiz(text, length, size, encoder, number, seed) for number, text in enumerate(texts)]
+
+
+def recall_on(reader: Reader, quizzes: Sequence[Quiz], size: Size, whole_text: bool = False) -> Recall:
+    """Score rows of one length. Also measure perplexity on each text's last tokens, or on the `whole_text` too."""
+    length = len(quizzes[0].ids)
     results, last, every, unread = list[Scored](), list[float](), list[float](), Counter[str]()
     for number, quiz in enumerate(tqdm(quizzes, f"Recall at {length:,}, {reader.name}", unit="row", leave=False)):
         text = quiz.text[1:] if whole_text else quiz.text[1:][-size.last :]

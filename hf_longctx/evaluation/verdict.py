@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from math import nan
 
 from hf_longctx.evaluation.losses import Document
-from hf_longctx.evaluation.quiz import Size
+from hf_longctx.evaluation.quiz import Quiz, Size, shortened
 from hf_longctx.evaluation.reader import UNREAD, DataNames, Reader, Report
-from hf_longctx.evaluation.recall import KINDS, Recall, cut_texts, recall_at
+from hf_longctx.evaluation.recall import KINDS, Recall, build_quizzes, cut_texts, recall_on
 from hf_longctx.messages import InputError
 
 # What the final model must keep. Facts are few and all-or-nothing, so their share is allowed to vary most.
@@ -41,17 +41,18 @@ def measure_verdict(
 ) -> VerdictReport:
     """Measure both models, each at its one of `lengths`, and judge the extension. One model is loaded at a time.
 
-    Both are asked the same facts, in texts that end with the same tokens.
+    Both are asked the same facts and the same passages, and their texts end with the same tokens.
     """
     own, new = lengths
     texts, short = cut_texts(documents, max(lengths), samples), min(own, SHORT)
     size = Size.fitting(short)
 
     def measure(reader: Reader, length: int) -> Side:
-        near = recall_at(reader, texts, short, size, seed, whole_text=True)
-        far = near if length == short else recall_at(reader, texts, length, size, seed)
-        if reasons := [*near["unread"], *far["unread"]]:
-            raise InputError(f"A row of {length:,} tokens is {UNREAD[reasons[0]]}.")
+        rows = {n: build_quizzes(texts, n, size, reader.encoder, seed) for n in {short, length, new}}
+        near = _read_all(reader, rows[short], size, whole_text=True)
+        far = near if length == short else _read_all(reader, rows[length], size)
+        if length < new:  # some passages are far easier than others, which would outweigh what the extension does
+            far = _with_passages(far, _read_all(reader, [shortened(row, length) for row in rows[new]], size))
         return {**far, "short_perplexity": near["perplexity"] or nan}
 
     before = measure(original(), own)
@@ -68,6 +69,20 @@ def measure_verdict(
         "original": before,
         "final": after,
     }
+
+
+def _read_all(reader: Reader, quizzes: list[Quiz], size: Size, whole_text: bool = False) -> Recall:
+    found = recall_on(reader, quizzes, size, whole_text)
+    if reasons := list(found["unread"]):
+        raise InputError(f"A row of {found['length']:,} tokens is {UNREAD[reasons[0]]}.")
+    return found
+
+
+def _with_passages(own: Recall, other: Recall) -> Recall:
+    """`own`, with the scores of the other's passages in place of its own."""
+    facts = [result for result in own["results"] if result["kind"] == "facts"]
+    passages = [result for result in other["results"] if result["kind"] == "passages"]
+    return {**own, "passages": other["passages"], "results": facts + passages}
 
 
 def judge(before: Side, after: Side, trained_to_recall: bool) -> tuple[bool | None, str]:

@@ -11,7 +11,7 @@ from hf_longctx.data.corpus import texts_of
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.sources import as_source
 from hf_longctx.evaluation import Reader, measure_recall
-from hf_longctx.evaluation.quiz import Size, build_quiz
+from hf_longctx.evaluation.quiz import Size, build_quiz, shortened
 from hf_longctx.evaluation.recall import cut_texts
 from hf_longctx.evaluation.saved_verdict import stand_in_texts
 from hf_longctx.evaluation.verdict import judge, measure_verdict
@@ -54,6 +54,33 @@ def test_a_row_is_exact_and_each_answer_lies_once_at_its_depth():
     for question, answer in zip(long.questions, answers[1]):
         assert hay.count(answer) == 1 and hay.index(answer) / len(hay) == pytest.approx(question.depth, abs=0.03)
         assert question.kind == "passages" or ENCODER.tokenizer.decode(list(answer)).isdigit()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("length", [512, 2048, 8999])
+def test_a_shortened_row_keeps_its_questions_and_the_text_around_its_passages(length, seed):
+    long = build_quiz(DOCUMENTS[0]["input_ids"], 9000, Size.fitting(length), ENCODER, 1, seed)
+    short = shortened(long, length)
+    assert len(short.ids) == length and len(long.text) - len(short.text) == 9000 - length
+    hay = bytes(short.ids[: short.questions[0].answer.start])
+    for old, new in zip(long.questions, short.questions, strict=True):
+        assert bytes(short.ids[p] for p in new.answer) == (answer := bytes(long.ids[p] for p in old.answer))
+        assert answer in hay
+    for passage in long.passages:
+        assert bytes(long.ids[max(passage.start - 8, 0) : passage.stop]) in hay
+
+
+def test_both_sides_of_a_verdict_are_asked_the_same_passages():
+    class Speller(Copier):
+        """Its score depends on the passage's letters alone, and not on where it lay."""
+
+        def guesses(self, document):
+            return [(1.0, label % 2 == 0) for label in document["labels"] if label >= 0]
+
+    report = measure_verdict(lambda: Speller(0), lambda: Speller(0), DOCUMENTS, (3000, 9000), samples=2)
+    before, after = ([r for r in report[side]["results"] if r["kind"] == "passages"] for side in ("original", "final"))
+    assert before == after and len({result["score"] for result in before}) > 3
+    assert report["original"]["passages"] == report["final"]["passages"]
 
 
 def test_scores_by_depth_show_how_far_a_reader_reaches():
@@ -162,7 +189,9 @@ def test_after_stages_the_original_is_the_user_s_model(cli, book):
     command = "train r.yaml --max_steps 2 --output_dir out --resume"
     report = cli(f"{command} --json")
     untouched = cli("eval recall llama --data book.txt --lengths 512,1024 --samples 1 --json")["lengths"][0]
-    assert report["verdict"]["original"]["results"] == untouched["results"]
+    original = report["verdict"]["original"]
+    assert original["last_perplexity"] == untouched["last_perplexity"]
+    assert original["results"][:3] == untouched["results"][:3]  # the facts
     assert report["verdict"]["final"]["length"] == 1024 and "verdict" not in report["earlier_stages"][0]
 
     saved = Path("out/model.safetensors").stat().st_mtime_ns  # a run that was stopped during the verdict
