@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,16 @@ class Encoder:
             done, size = end, WINDOW
         ids += framed[at + len(bare) :]
         return ids
+
+    def run_on(self, ids: Sequence[int]) -> list[int]:
+        """Join documents that lie end to end into one text, by putting a line break for each start or end token.
+
+        Models learn to ignore what lies before those tokens, and so recall little across them.
+        """
+        boundaries, line_break = {self.tokenizer.bos_token_id, *self.end}, self.plain("\n")
+        if not line_break:  # the tokenizer drops white space
+            return list(ids)
+        return [line_break[-1] if token in boundaries else token for token in ids]
 
     def note_spellings(self, *texts: str) -> None:
         """Note it if a text spells a control token. It may be a chat that a template has formatted already."""

@@ -70,7 +70,7 @@ def build_quiz(text: Sequence[int], length: int, size: Size, encoder: Encoder, n
         raise InputError(f"A row of {length:,} tokens is too short to measure recall on. Choose a greater length.")
 
     depths = [(index + rng.random()) / size.facts for index in range(size.facts)]
-    hay, spans = plant(text[-room:], [fact.ids for fact in facts], depths, encoder)
+    hay, spans = plant(encoder.run_on(text[-room:]), [fact.ids for fact in facts], depths, encoder)
     planted = set(itertools.chain(*spans))
     places = [index for index in range(len(hay)) if index not in planted]
     ids, questions, passages = lead + hay + gap, [], []

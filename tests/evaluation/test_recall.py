@@ -70,6 +70,15 @@ def test_a_shortened_row_keeps_its_questions_and_the_text_around_its_passages(le
         assert bytes(long.ids[max(passage.start - 8, 0) : passage.stop]) in hay
 
 
+def test_no_document_ends_inside_a_row():
+    documents = [{"input_ids": ids} for ids in ENCODER.texts([prose(40, seed) for seed in range(20)])]
+    (text,) = cut_texts(documents, 3000, 1)
+    quiz = build_quiz(text, 3000, Size.fitting(2048), ENCODER, 0, 0)
+    found, given = (tokenizer().decode(ids) for ids in ([quiz.ids[p] for p in quiz.text], text[-len(quiz.text) :]))
+    assert given.count("<end>") > 5 and found == given.replace("<end>", "\n")
+    assert tokenizer().eos_token_id not in quiz.ids
+
+
 def test_both_sides_of_a_verdict_are_asked_the_same_passages():
     class Speller(Copier):
         """Its score depends on the passage's letters alone, and not on where it lay."""

@@ -59,6 +59,13 @@ def test_each_answer_of_a_row_is_a_copy_of_its_source(length, seed):
         assert torch.equal(ids[asking + 1], ids[row.sources[asking]]) and (row.sources[asking] < asking).all()
 
 
+def test_no_document_ends_between_a_fact_and_its_question():
+    rows, end = writer(), tokenizer().eos_token_id
+    rows.texts = Texts([[{"input_ids": [*range(40, 60), end]}]])
+    written = rows.write(TRAINED, 1024, 1)
+    assert all(end not in row.ids for row in written.long) and end in written.short[0].ids
+
+
 def test_the_model_s_own_texts_follow_the_seed_and_hold_no_special_token():
     model, encoder = original("llama"), Encoder(tokenizer())
     texts = own_texts(model, encoder, 64, seed=1)

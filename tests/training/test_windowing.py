@@ -48,6 +48,12 @@ def answers_loss(row, found):
     return F.cross_entropy(found[0, -len(row.labels) : -1], torch.tensor(row.labels[1:], device=DEVICE)).item()
 
 
+def test_no_document_ends_inside_a_row():
+    end = tokenizer().eos_token_id
+    row = write_row(Texts([[{"input_ids": [*range(40, 60), end]}]]), Encoder(tokenizer()), LENGTH, 24, random.Random(0))
+    assert len(row.text + row.questions) == LENGTH and end not in row.text
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_every_answer_lies_beyond_the_window(seed):
     row = a_row(seed=seed)

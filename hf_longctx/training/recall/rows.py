@@ -90,7 +90,7 @@ class RowWriter:
             places += [depth] * (len(needles) - len(places))
 
         text = self._text(length - len(self.lead) - sum(map(len, needles)), own)
-        ids, spans = plant(text, needles, places, self.facts.encoder)
+        ids, spans = plant(self.facts.encoder.run_on(text), needles, places, self.facts.encoder)
         row, begins = Row.plain(self.lead + ids), [len(self.lead) + span.start for span in spans]
         for fact, stated, number in asked:
             row.sources[begins[stated] : begins[stated] + len(needles[stated])] = STATED

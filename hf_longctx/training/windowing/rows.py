@@ -30,7 +30,7 @@ def write_row(texts: Texts, encoder: Encoder, length: int, window: int, rng: ran
     if (room := spare - used) < size:
         raise InputError(f"A row of {length:,} tokens has no room for facts beyond a window of {window:,}.")
 
-    tokens = texts.draw(room + window, rng)
+    tokens = encoder.run_on(texts.draw(room + window, rng))
     far, _ = plant(tokens[:room], [pair.statement.ids for pair in facts], [rng.random() for _ in facts], encoder)
     asked = [(pair.question.ids, pair.question.answer) for pair in rng.sample(facts, len(facts))]
     for begin in (rng.randint(0, len(far) - size) for _ in range(_PASSAGES)):
