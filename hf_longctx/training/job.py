@@ -106,10 +106,11 @@ def _verdict(
     if source is None or not last.recipe.eval_documents or not last.config.extension:
         return None
     stages = [(plan, own_data or _read_data(plan, tokenizer)) for plan, own_data in zip(plans, data)]
+    texts = [(plan, own_data.verdict_text or own_data.held_out) for plan, own_data in stages]
     unseen = [
-        (own_data.held_out, plan.held_out_names)
-        for plan, own_data in stages
-        if own_data.held_out and not any(may_have_trained_on(*stage, plan, own_data.held_out) for stage in stages)
+        (text, plan.held_out_names)
+        for plan, text in texts
+        if text and not any(may_have_trained_on(*stage, plan, text) for stage in stages)
     ]
     gc.collect()  # the trainer and its model refer to each other
     held_out, names = unseen[-1] if unseen else ((), [])

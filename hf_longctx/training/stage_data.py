@@ -1,7 +1,7 @@
 """Reads a stage's data, sets text aside to measure on, and mixes the rows of several sources."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from datasets import Dataset, IterableDataset, concatenate_datasets, interleave_datasets
 from transformers import PreTrainedTokenizerBase
@@ -23,6 +23,7 @@ class StageData(NamedTuple):
     held_out: Sequence[Document] = ()  # text to measure perplexity and the verdict on
     rows: Rows | None = None  # what the trainer trains on
     eval_rows: Rows | Sequence[Document] | None = None  # and what it evaluates
+    verdict_text: Sequence[Document] = ()  # enough of `eval_data` for all rows of the verdict, which then reads this
 
 
 def read_parts(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, shape: Shape) -> tuple[list[Rows], Dataset | None]:
@@ -36,15 +37,32 @@ def read_parts(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, shape: Shape
 
 def read_texts(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, shape: Shape, length: int) -> StageData:
     """Read the documents, and hold out up to `length` tokens from each of `eval_documents` of them."""
-    (parts, others), count, held_out = read_parts(plan, tokenizer, shape), plan.recipe.eval_documents, []
+    (parts, others), count = read_parts(plan, tokenizer, shape), plan.recipe.eval_documents
     if others is not None:
-        first = others.with_format("numpy").select(range(min(len(others), count)))
-        held_out = [{name: row[name][:length].tolist() for name in ("input_ids", "labels")} for row in first]
-    elif not plan.recipe.streaming:
+        others = others.with_format("numpy")
+        first = [_cut(row, length) for row in others.select(range(min(len(others), count)))]
+        return StageData(parts, first, verdict_text=_first_tokens(others, plan.length * count))
+    held_out: list[Document] = []
+    if not plan.recipe.streaming:
         for index, part in enumerate(parts):  # the sources take turns
             parts[index], held = hold_out(part, len(range(index, count, len(parts))), length)
             held_out += held
     return StageData(parts, held_out)
+
+
+def _cut(row: dict[str, Any], length: int) -> Document:
+    return {name: row[name][:length].tolist() for name in ("input_ids", "labels")}
+
+
+def _first_tokens(documents: Dataset, count: int) -> list[Document]:
+    """As many of the documents as hold `count` tokens together, with the last one cut."""
+    taken: list[Document] = []
+    for row in documents:
+        if count <= 0:
+            break
+        taken.append(_cut(row, count))
+        count -= len(row["input_ids"])
+    return taken
 
 
 def texts_of(plan: StagePlan, data: StageData) -> Texts:

@@ -191,6 +191,18 @@ def test_the_verdicts_of_several_models_are_compared_on_one_card(cli, book):
     assert "plain has no verdict" in cli("eval compare plain tuned", fails=True)
 
 
+@pytest.mark.parametrize("files", [1, 40])
+def test_fine_tuning_is_judged_on_the_rows_that_extend_reads(files, cli, book):
+    lines = Path("book.txt").read_text().splitlines()
+    Path("held").mkdir()
+    for number in range(files):
+        Path(f"held/{number:02}.txt").write_text("\n".join(lines[number::files]))
+    extended = cli("extend llama extended --max-length 640 --verdict --data held --samples 2 --json")["verdict"]
+    training = "--max_length 640 --row_length 32 --max_steps 1 --data texts --eval_data held --eval_documents 2"
+    tuned = cli(f"train --model llama {training} --output_dir tuned --json")["verdict"]
+    assert tuned["data"] == ["held"] and tuned["original"] == extended["original"]
+
+
 @pytest.mark.slow
 def test_after_stages_the_original_is_the_user_s_model(cli, book):
     stages = "[{objective: pretrain, max_length: 768, learning_rate: 1e-2}, {objective: recall, max_length: 1024}]"
