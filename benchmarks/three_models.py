@@ -6,7 +6,6 @@ python -m benchmarks.three_models books/ --held-out lane_katrine.txt
 import argparse
 import json
 import math
-import random
 import statistics
 import time
 from itertools import pairwise
@@ -14,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, DynamicCache, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, DynamicCache
 
+from benchmarks.three_models_data import read_book, train_tokenizer, write_rows
 from hf_longctx import evaluation
 from hf_longctx.evaluation.plots import figure
 from hf_longctx.training.job import run_recipe
@@ -24,47 +23,23 @@ from hf_longctx.training.settings import read_settings
 
 RECIPES = Path(__file__).parent.parent / "examples" / "three_models"
 NAMES = {"decoder": "Decoder", "mamba": "Mamba", "hybrid": "Hybrid"}
-VOCABULARY = 2048
-WORDS = 300  # of a training document, which is about one row
 FACTORS = (1, 2, 4, 8, 16)  # of the training length
 Column = dict[str, str]  # one model's entries, by the row of the table
 
 
-def read_words(path: Path) -> list[str]:
-    """A book's words, without its line breaks and Project Gutenberg's header and licence."""
-    text = path.read_text(encoding="utf-8", errors="replace")
-    return text.split("*** START OF", 1)[-1].split("*** END OF", 1)[0].split()
-
-
-def prepare(books: list[list[str]], folder: Path) -> None:
-    """Write the tokenizer and the training documents. A third of those repeat passages, which teaches copying."""
-    rng, texts = random.Random(0), []
-    for words in (book[begin : begin + WORDS] for book in books for begin in range(0, len(book) - WORDS, WORDS)):
-        if rng.random() < 1 / 3:
-            words = words[: WORDS // 2]
-            words += [word for begin in rng.sample(range(len(words) - 30), 5) for word in words[begin : begin + 30]]
-        texts.append(" ".join(words))
-    rng.shuffle(texts)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    options = {"special_tokens": ["<end>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=VOCABULARY, show_progress=False, **options))
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder / "tokenizer")
-
-
-def train(name: str, folder: Path, flags: list[str]) -> dict[str, float]:
-    """Run a recipe, unless that is done. Returns what it took."""
+def train(name: str, books: list[str], folder: Path, flags: list[str]) -> dict[str, float]:
+    """Run a recipe, unless that is done. Returns what it took. The first one writes the rows for all three."""
     if not (record := folder / f"{name}.json").exists():
-        places = {"tokenizer": folder / "tokenizer", "data": folder / "texts.jsonl", "output_dir": folder / name}
+        places = {"tokenizer": folder / "tokenizer", "data": folder / "rows.jsonl", "output_dir": folder / name}
         stages = read_settings(RECIPES / f"{name}.yaml", [*(f"--{key}={path}" for key, path in places.items()), *flags])
+        length, settings = stages[0].recipe.max_length, stages[0].arguments
+        rows = settings["max_steps"] * settings["per_device_train_batch_size"]
+        if not places["data"].exists():
+            write_rows(books, AutoTokenizer.from_pretrained(places["tokenizer"]), rows, length, places["data"])
         start = time.process_time()
         run_recipe(stages)
-        length, settings = stages[0].recipe.max_length, stages[0].arguments
-        tokens = settings["max_steps"] * settings["per_device_train_batch_size"] * length
-        record.write_text(json.dumps({"seconds": time.process_time() - start, "tokens": tokens, "length": length}))
+        seconds = time.process_time() - start
+        record.write_text(json.dumps({"seconds": seconds, "tokens": rows * length, "length": length}))
     return json.loads(record.read_text())
 
 
@@ -144,22 +119,19 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--samples", type=int, default=24, help="rows for each measure")
     parser.add_argument("--output", type=Path, default=Path("runs/three-models"))
     args, flags = parser.parse_known_args(arguments)
-    books = {path.name: read_words(path) for path in sorted(args.books.glob("*.txt"))}
+    books = {path.name: read_book(path) for path in sorted(args.books.glob("*.txt"))}
     if args.held_out not in books or len(books) < 2:
         parser.error(f"{args.books} must hold {args.held_out} and at least one other .txt file")
-    held_out = " ".join(books.pop(args.held_out))
+    held_out, others = books.pop(args.held_out), list(books.values())
     if not (args.output / "tokenizer").exists():
-        prepare(list(books.values()), args.output)
+        train_tokenizer(others).save_pretrained(args.output / "tokenizer")
     torch.set_num_threads(1)  # so that CPU time is the time that one core takes
 
-    ids, columns, curves, texts = (
-        AutoTokenizer.from_pretrained(args.output / "tokenizer")(held_out).input_ids,
-        {},
-        {},
-        {},
-    )
+    ids = AutoTokenizer.from_pretrained(args.output / "tokenizer")(held_out).input_ids
+    columns, curves, texts = {}, {}, {}
     for name, title in NAMES.items():
-        run, reader = train(name, args.output, flags), evaluation.Reader.load(args.output / name, device_map="cpu")
+        run = train(name, others, args.output, flags)
+        reader = evaluation.Reader.load(args.output / name, device_map="cpu")
         columns[title], curves[title] = measure(reader, ids, run, args.samples)
         tokenizer = reader.encoder.tokenizer
         torch.manual_seed(0)
