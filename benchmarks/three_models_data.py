@@ -1,13 +1,17 @@
 """Writes the tokenizer and the rows that the three models train on.
 
-A model of this size does not learn to copy from a few books alone, so some rows repeat their own passages. Every row is
-drawn anew, and what it repeats therefore cannot be learnt by heart.
+A model of this size does not learn to copy from a few books, even if their rows repeat passages: attention over hundreds
+of tokens starts out too thin to give a gradient. The first rows are therefore a drill that begins with short documents of
+few different tokens. The rest are text, some of it with repeats or facts. The rows must be read in this order.
 """
 
 import json
 import random
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -16,7 +20,8 @@ from hf_longctx.evaluation.haystack import plant
 from hf_longctx.training.recall.facts import FactMaker
 
 VOCABULARY = 2048
-SHARES = {"text": 5, "repeated text": 1, "repeated noise": 2, "facts": 2}
+DRILL_SHARE = 0.3
+SHARES = {"text": 5, "repeated text": 1, "repeated noise": 1, "facts": 2}  # of the other rows
 PASSAGE_TOKENS = (12, 48)
 FACTS = 8
 
@@ -57,17 +62,33 @@ def with_facts(tokens: list[int], maker: FactMaker, rng: random.Random) -> list[
     return row
 
 
-def write_rows(books: list[str], tokenizer: PreTrainedTokenizerFast, count: int, length: int, path: Path) -> None:
-    rng, encoder = random.Random(0), Encoder(tokenizer)
+def drill(rows: int, length: int, vocabulary: int, rng: random.Random) -> Iterator[list[int]]:
+    """Documents that say a phrase of random tokens again and again. First the choice of tokens grows, then their length."""
+    for progress in np.linspace(0, 1, rows):
+        choice = int(2 ** np.interp(progress, [0.4, 0.75], np.log2([64, vocabulary - 1])))
+        size = 2 ** round(np.interp(progress, [0.75, 1], np.log2([32, length])))
+        for _ in range(length // size):
+            phrase = rng.sample(range(1, choice + 1), rng.randint(size // 8, size // 2))
+            yield (phrase * 8)[:size]
+
+
+def prose(books: list[str], rows: int, length: int, encoder: Encoder, rng: random.Random) -> Iterator[list[int]]:
+    """Rows from anywhere in the books. Each is drawn anew, so what it repeats cannot be learnt by heart."""
     maker, tokens = FactMaker(encoder, rng), encoder.plain(" ".join(books))
+    for kind in rng.choices(list(SHARES), list(SHARES.values()), k=rows):
+        begin = rng.randint(0, len(tokens) - length)
+        row = tokens[begin : begin + length]
+        if kind == "repeated text":
+            row = with_repeats(row, rng)
+        elif kind == "repeated noise":  # which no knowledge of the language helps to guess
+            row = with_repeats(rng.choices(range(1, encoder.size), k=length), rng)
+        elif kind == "facts":
+            row = with_facts(row, maker, rng)
+        yield row
+
+
+def write_rows(books: list[str], tokenizer: PreTrainedTokenizerFast, rows: int, length: int, path: Path) -> None:
+    rng, encoder, drilled = random.Random(0), Encoder(tokenizer), round(rows * DRILL_SHARE)
+    documents = chain(drill(drilled, length, encoder.size, rng), prose(books, rows - drilled, length, encoder, rng))
     with path.open("w", encoding="utf-8") as file:
-        for kind in rng.choices(list(SHARES), list(SHARES.values()), k=count):
-            begin = rng.randint(0, len(tokens) - length)
-            row = tokens[begin : begin + length]
-            if kind == "repeated text":
-                row = with_repeats(row, rng)
-            elif kind == "repeated noise":  # which no knowledge of the language helps to guess
-                row = with_repeats(rng.choices(range(1, encoder.size), k=length), rng)
-            elif kind == "facts":
-                row = with_facts(row, maker, rng)
-            file.write(json.dumps({"input_ids": row}) + "\n")
+        file.writelines(json.dumps({"input_ids": document}) + "\n" for document in documents)

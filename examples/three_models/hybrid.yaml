@@ -10,6 +10,7 @@ architecture:
   initializer_range: 0.05  # the default of 0.02 suits wider models
 max_length: 512
 packing: concatenate
+train_sampling_strategy: sequential  # the first rows are a drill in copying
 eval_documents: 0
 
 per_device_train_batch_size: 4
