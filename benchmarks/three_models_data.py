@@ -1,8 +1,8 @@
 """Writes the tokenizer and the rows that the three models train on.
 
-A model of this size does not learn to copy from a few books, even if their rows repeat passages: attention over hundreds
-of tokens starts out too thin to give a gradient. The first rows are therefore a drill that begins with short documents of
-few different tokens. The rest are text, some of it with repeats or facts. The rows must be read in this order.
+In half an hour, a model of this size does not learn to copy from long rows, even if they repeat passages. The first
+rows are therefore a drill that begins with short documents of few different tokens. The rest are text, some of it with
+repeats or facts. The rows must be read in this order.
 """
 
 import json
@@ -63,7 +63,7 @@ def with_facts(tokens: list[int], maker: FactMaker, rng: random.Random) -> list[
 
 
 def drill(rows: int, length: int, vocabulary: int, rng: random.Random) -> Iterator[list[int]]:
-    """Documents that say a phrase of random tokens again and again. First the choice of tokens grows, then their length."""
+    """Documents that repeat a phrase of random tokens. The choice of tokens grows first, and then the length."""
     for progress in np.linspace(0, 1, rows):
         choice = int(2 ** np.interp(progress, [0.4, 0.75], np.log2([64, vocabulary - 1])))
         size = 2 ** round(np.interp(progress, [0.75, 1], np.log2([32, length])))
