@@ -28,14 +28,14 @@ Column = dict[str, str]  # one model's entries, by the row of the table
 
 
 def train(name: str, books: list[str], folder: Path, flags: list[str]) -> dict[str, float]:
-    """Run a recipe, unless that is done. Returns what it took. The first one writes the rows for all three."""
+    """Run a recipe, unless that is done. Returns what it took."""
     if not (record := folder / f"{name}.json").exists():
         places = {"tokenizer": folder / "tokenizer", "data": folder / "rows.jsonl", "output_dir": folder / name}
         stages = read_settings(RECIPES / f"{name}.yaml", [*(f"--{key}={path}" for key, path in places.items()), *flags])
         length, settings = stages[0].recipe.max_length, stages[0].arguments
         rows = settings["max_steps"] * settings["per_device_train_batch_size"]
-        if not places["data"].exists():
-            write_rows(books, AutoTokenizer.from_pretrained(places["tokenizer"]), rows, length, places["data"])
+        # The rows are seeded, so all three models get the same. Those of a stopped run may be for other flags.
+        write_rows(books, AutoTokenizer.from_pretrained(places["tokenizer"]), rows, length, places["data"])
         start = time.process_time()
         run_recipe(stages)
         seconds = time.process_time() - start

@@ -14,6 +14,8 @@ def test_it_trains_three_models_of_equal_size_and_writes_their_card(tmp_path, da
     rng, threads = random.Random(0), torch.get_num_threads()
     for name in ("a.txt", "b.txt"):
         (tmp_path / name).write_text(" ".join("".join(rng.choices("abcdefgh", k=5)) for _ in range(4000)))
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "rows.jsonl").write_text('{"input_ids": [1, 2')  # as a stopped run may leave it
     flags = "--held-out b.txt --samples 1 --max_length 256 --max_steps 2 --warmup_steps 1"
     try:
         three_models.main([str(tmp_path), "--output", str(tmp_path / "out"), *flags.split()])
