@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-ON_OLDEST := models checkpoints training evaluation hub stock compatibility
+ON_OLDEST := models checkpoints training evaluation hub stock compatibility ops/test_gpu_builds.py
 
 .PHONY: quickstart test test-slow test-oldest lint
 
@@ -14,7 +14,7 @@ test: .venv/.installed-dev .venv/v4/.installed
 test-slow: .venv/.installed-dev .venv/v4/.installed
 	$(BIN)/pytest -n 2 -q -m slow $(ARGS)
 
-# The oldest supported transformers lies in a folder of its own, ahead of the environment's.
+# The oldest supported transformers and Triton lie in a folder of their own, ahead of the environment's.
 test-oldest: .venv/.installed-dev .venv/oldest/.installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.17.0'"
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 -q $(addprefix tests/,$(ON_OLDEST)) $(ARGS)
@@ -41,7 +41,7 @@ lint: .venv/.installed-dev
 		requests urllib3 charset_normalizer idna certifi
 	touch $@
 
-.venv/oldest/.installed: .venv/.installed
+.venv/oldest/.installed: .venv/.installed Makefile
 	$(PIP) --upgrade --no-deps --target .venv/oldest transformers==5.17.0 huggingface_hub==1.33.0 \
-		httpx==0.29.0 httpcore==1.0.9 certifi
+		httpx==0.29.0 httpcore==1.0.9 certifi "triton==3.6.0; sys_platform == 'linux'"
 	touch $@

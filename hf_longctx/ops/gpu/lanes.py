@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from hf_longctx.ops.gpu.maths import load_number, store_number
-from hf_longctx.ops.gpu.memory import Value, store
+from hf_longctx.ops.gpu.memory import Value
 
 LANES = tl.constexpr(32)
 
@@ -50,9 +50,9 @@ def sum_states(x: Value) -> Value:
 @triton.jit
 def store_channel_sum(out: Value, index: Value, number: Value) -> None:
     """Sum a tile of numbers over its channels, and store one for each state at `index`."""
-    for part in tl.static_range(len(number)):
-        sums, n, writes = _sum_lanes(number[part])
-        store(out, index + (n, part) if len(number) == 2 else index + (n,), sums, writes)
+    real, n, writes = _sum_lanes(number[0])
+    sums = (real, _sum_lanes(number[1])[0]) if len(number) == 2 else (real,)
+    store_number(out, index + (n,), sums, writes)
 
 
 @triton.jit

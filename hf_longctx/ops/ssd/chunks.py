@@ -11,7 +11,7 @@ from hf_longctx.ops.gpu.memory import Value, load, size, starts_at, store
 from hf_longctx.ops.ssd.reference import SSDArgs
 
 # The rows of a chunk's factors. LOG is the cumulative log₂ decay. A token's document has the chunk's tokens from
-# BEGIN to just before END.
+# BEGIN to just before END. BEGIN is -1 if the document began in an earlier chunk.
 LOG, ENTERING, LEAVING, DT, BEGIN, END = map(tl.constexpr, range(6))
 
 
@@ -43,17 +43,19 @@ def _factors(a: Value, out: Value, T: tl.constexpr, H: tl.constexpr) -> None:
     i = tl.arange(0, T)[None, :]
     dt = load(a.dt, (b, chunk * T + i, head))
     log = tl.cumsum(dt * (load(a.A, (head,)) * LOG2E), 1)
-    document = tl.cumsum(starts_at(a.starts, b, chunk * T + i), 1)
-    reaches_the_end = document == tl.max(document, 1, keep_dims=True)
+    # A cumulative sum of the starts would number the documents, but Triton 3.6 fails to compile it for some tiles.
+    other = tl.arange(0, T)[:, None]
+    is_start = starts_at(a.starts, b, chunk * T + other) != 0
+    begin = tl.max(tl.where(is_start & (other <= i), other, -1), 0, keep_dims=True)
+    end = tl.min(tl.where(is_start & (other > i), other, T), 0, keep_dims=True)
     leaving = tl.exp2(tl.min(log, 1, keep_dims=True) - log)
     store(out, (b, chunk, head, LOG, i), log)
-    store(out, (b, chunk, head, ENTERING, i), tl.where(document == 0, tl.exp2(log), 0.0))
-    store(out, (b, chunk, head, LEAVING, i), tl.where(reaches_the_end, leaving, 0.0))
+    store(out, (b, chunk, head, ENTERING, i), tl.where(begin < 0, tl.exp2(log), 0.0))
+    store(out, (b, chunk, head, LEAVING, i), tl.where(end == T, leaving, 0.0))
     store(out, (b, chunk, head, DT, i), dt)
     if a.starts is not None:
-        other = tl.reshape(document, (T, 1))
-        store(out, (b, chunk, head, BEGIN, i), tl.sum(tl.where(other < document, 1, 0), 0, keep_dims=True))
-        store(out, (b, chunk, head, END, i), tl.sum(tl.where(other <= document, 1, 0), 0, keep_dims=True))
+        store(out, (b, chunk, head, BEGIN, i), begin)
+        store(out, (b, chunk, head, END, i), end)
 
 
 @triton.jit
@@ -86,7 +88,9 @@ def through(factors: Value, chunk: Value) -> Value:
 def dot(a: Value, left: Value, right: Value, plus: Value = None) -> Value:
     """Multiply in the type of x, and sum in float32. Three TF32 products are as exact as one in float32.
 
-    No operand may be the transpose of a product: for Hopper, Triton 3.4 to 3.7 can compile that wrongly.
+    Triton can compile two things wrongly for Hopper. In 3.4 to 3.7, one is an operand that is the transpose of a
+    product. The other, in 3.6 to 3.9, is an operand that a loop loads and also uses outside the product: it may get a
+    single buffer, which the next turn's load overwrites while the product still reads it.
     """
     kind = a.x.pointer.dtype.element_ty
     return tl.dot(left.to(kind), right.to(kind), plus, input_precision="tf32x3")
