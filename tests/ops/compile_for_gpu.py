@@ -56,6 +56,7 @@ def cases(architecture):
     yield "loss", "half", run_loss, half
     if architecture >= 90:
         yield "ssd", "half", run_op, sample("ssd", half, length=1)
+        yield "ssd", "half, one document", run_op, sample("ssd", half)._replace(state=None, starts=None)
         yield "ssd", "half, state of 256", run_op, sample("ssd", half, size=256)
         yield "ssd", "float32, state of 256", run_op, sample("ssd", torch.float32, size=256)
         yield "selective_scan", "complex", run_op, Sampler(length=200).selective_scan(torch.complex64)
@@ -74,7 +75,15 @@ def usage(compiled):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", resources).groups())
     atomic = bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"]))
     found = {"registers": registers, "spilled": stack, "shared": compiled.metadata.shared, "atomic": atomic}
-    return found | count_instructions(code)
+    return found | {"races": has_a_race(compiled.asm["ttgir"])} | count_instructions(code)
+
+
+def has_a_race(ir):
+    """Whether a product on Hopper is left running on an operand that has one buffer, which the loop then refills."""
+    single = set(re.findall(r"(%\w+) = ttg.memdesc_index \S+ : !ttg.memdesc<1x", ir))
+    single |= {view for view, whole in re.findall(r"(%\w+) = ttg.memdesc_trans (%\w+)", ir) if whole in single}
+    running = re.findall(r"ttng.warp_group_dot_wait (.*) {pendings = [1-9]", ir)
+    return any(single.intersection(operands.split(", ")) for operands in running)
 
 
 def count_instructions(code):

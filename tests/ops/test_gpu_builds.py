@@ -36,7 +36,7 @@ def test_every_kernel_fits_hopper():
     launched = {name for path in sources for name in re.findall(r"launch\(\s*(_\w+),", path.read_text())}
     assert len(launched) >= 12 and launched == {build["kernel"] for build in builds(90)}
     for build in builds(90):
-        assert not build["atomic"], build
+        assert not build["atomic"] and not build["races"], build
         assert build["shared"] <= 99 << 10, build  # later cards for desktops take this code too
         assert build["spilled"] <= (0 if build["case"].startswith("half") else 1024), build
 

@@ -122,7 +122,7 @@ def _input_gradients(
 
     d_step, d_skip = tl.zeros((T,), tl.float32), tl.zeros((T,), tl.float32)
     from_state, to_state = tl.zeros((T,), tl.float32), tl.zeros((T,), tl.float32)
-    ending, overlap = tl.zeros((T,), tl.float32), tl.zeros((N,), tl.float32)
+    ending = tl.zeros((T,), tl.float32)
     for first in range(0, size(a.x, 3), P):
         p = first + tl.arange(0, P)[None, :]
         x, d_Y = load_as_is(a.x, (b, t[:, None], head, p)), load_as_is(d_y, (b, t[:, None], head, p))
@@ -135,7 +135,6 @@ def _input_gradients(
             H, d_H = load_as_is(states, place), load_as_is(adjoints, place)
             read = dot(a, load_as_is(a.C, (b, t[:, None], group, n[None, :])), H, read)
             written = dot(a, load_as_is(a.B, (b, t[:, None], group, n[None, :])), d_H, written)
-            overlap += tl.sum(H.to(tl.float32) * d_H, 1)
         from_state, to_state = from_state + tl.sum(d_Y * read, 1), to_state + tl.sum(x * written, 1)
         d_X = dot(a, weights, d_Y, leaving[:, None] * written)
         store(d_x, (b, t[:, None], head, p), d_X * dt[:, None] + d_Y * load(a.D, (head,)))
@@ -144,10 +143,21 @@ def _input_gradients(
     # A token's log-decay acts on each path that crosses it: those that end at it or later, less those that begin so.
     ending += from_state * factor(factors, chunk, ENTERING, i)
     d_log = tl.sum(tl.where(i[:, None] >= i[None, :], ending[:, None], (to_state * leaving * dt)[:, None]), 0)
-    d_log += through(factors, chunk) * tl.sum(overlap)
+    d_log += through(factors, chunk) * _overlap(states, adjoints, chunk, P, N)
     store(d_dt, (b, t, head), d_step + d_log * load(a.A, (head,)))
     store(per_head, (b, index, 0, head), tl.sum(d_log * dt))
     store(per_head, (b, index, 1, head), tl.sum(d_skip))
+
+
+@triton.jit
+def _overlap(states: Value, adjoints: Value, chunk: Value, P: tl.constexpr, N: tl.constexpr) -> Value:
+    """The inner product of a chunk's state and its gradient. It loads them by itself, for the reason given at `dot`."""
+    sums = tl.zeros((N, P), tl.float32)
+    for first in range(0, size(states, 4), P):
+        for low in range(0, size(states, 3), N):
+            place = chunk + (low + tl.arange(0, N)[:, None], first + tl.arange(0, P)[None, :])
+            sums += load(states, place) * load(adjoints, place)
+    return tl.sum(sums)
 
 
 @triton.jit
