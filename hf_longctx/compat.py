@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Any
 
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from transformers import PreTrainedModel
@@ -15,6 +16,14 @@ CACHE = next(f.name for f in dataclasses.fields(CausalLMOutputWithPast) if f.nam
 # The training argument. Where it has the newer name, the older one works but warns.
 _RENAMED = hasattr(PreTrainedModel, "activation_checkpointing_enable")
 CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
+
+
+def without_hub_kernels(options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `from_pretrained`, with the Hub's kernels off unless they are asked for.
+
+    transformers 5.27 would fetch and run them on a GPU, and fail to load a local folder if it cannot reach the Hub.
+    """
+    return options if options.get("kernel_config") else {"use_kernels": False} | options
 
 
 def fingerprint_of(data: object) -> object:

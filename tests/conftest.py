@@ -11,6 +11,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
     torch.set_num_threads(1)
 # Tests that compare training steps need float32, on a GPU too.
 os.environ.setdefault("ACCELERATE_MIXED_PRECISION", "no")
+# Stock transformers is a reference only on its own code, which on a GPU it would replace with kernels from the Hub.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 try:
     from hypothesis import HealthCheck, settings

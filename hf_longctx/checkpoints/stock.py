@@ -17,6 +17,7 @@ from hf_longctx.checkpoints.families.family import Fields
 from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.quantised import keep_trainable
 from hf_longctx.checkpoints.text_model import MULTIMODAL, text_config, text_model
+from hf_longctx.compat import without_hub_kernels
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.stock.config import StockConfig, adopt_config, check_family, plain_config, refusal
 from hf_longctx.models.stock.probe import adopt_and_probe
@@ -89,7 +90,7 @@ def with_weights(config: PreTrainedConfig, weights: Fields, source: PreTrainedMo
 
 def load_complete(kind: type[PreTrainedModel], name: str | None, **options: object) -> PreTrainedModel:
     """Call `kind.from_pretrained`, but refuse a checkpoint that lacks weights. It would get random ones."""
-    model, loading = kind.from_pretrained(name, **options | {"output_loading_info": True})
+    model, loading = kind.from_pretrained(name, **without_hub_kernels(options) | {"output_loading_info": True})
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"{name or 'The model'} lacks {len(missing)} weights, such as {missing[0]}.")
     return (model, loading) if options.get("output_loading_info") else model

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from transformers.cache_utils import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from hf_longctx.compat import CACHE_NAMES
+from hf_longctx.compat import CACHE_NAMES, without_hub_kernels
 from hf_longctx.layers.block import Block
 from hf_longctx.layers.contract import Context, State, scaled
 from hf_longctx.layers.init import initialise
@@ -49,6 +49,11 @@ class BaseModel(Offloading, Publishing, PreTrainedModel):
         config = self.config
         branches = sum((kind != "none") + config.has_mlp(index) for index, kind in enumerate(config.mixers))
         initialise(module, config.initializer_range, branches)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: object, **kwargs: Any) -> Any:
+        """transformers' `from_pretrained`, which here takes kernels from the Hub only if asked to."""
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **without_hub_kernels(kwargs))
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
