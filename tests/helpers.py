@@ -144,7 +144,8 @@ def tokens(*shape, seed=0):
 
 @torch.no_grad()
 def logits(model, *args, **kwargs):
-    return model(*args, **kwargs).logits
+    """A model that was just loaded lies on the CPU, or on the GPU if it is quantised, so the tokens follow it."""
+    return model(*(ids.to(model.device) for ids in args), **kwargs).logits
 
 
 def close(found, wanted, tolerance=2e-5):

@@ -33,16 +33,16 @@ def test_every_linear_layer_learns_and_merges(kind):
 def test_an_adapter_keeps_the_extension_norms_and_embeddings(family, tied, tmp_path):
     stock(family, tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
     base, ids = lc.extend_context(lc.from_checkpoint(tmp_path / "base"), 128), tokens(1, 90)
-    model = trained(lc.add_lora(base, 2, also_train=["norms", "embeddings"]))
+    model = trained(lc.add_lora(base.to(ids.device), 2, also_train=["norms", "embeddings"]))
     names = " ".join(name for name, grad in gradients(model, model(ids, labels=ids).loss).items() if grad.any())
     assert "embed_tokens" in names and "mixer_norm" in names and "model.norm" in names
     wanted = logits(model, ids)
     model.save_pretrained(tmp_path / "adapter")
     loaded = lc.from_checkpoint(tmp_path / "adapter")
-    close(logits(loaded.to(ids.device), ids), wanted)
+    close(logits(loaded, ids), wanted)
     for name, merged in {"direct": model.merge_and_unload(), "loaded": loaded}.items():
         merged.save_pretrained(tmp_path / name)
-        close(logits(lc.from_checkpoint(tmp_path / name).to(ids.device), ids), wanted)
+        close(logits(lc.from_checkpoint(tmp_path / name), ids), wanted)
         close(logits(lc.to_stock(merged), ids), wanted, 1e-4)
 
 
