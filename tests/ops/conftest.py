@@ -16,6 +16,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def multiply_bfloat16(monkeypatch):
+    """The interpreter's `tl.dot` would multiply the bits of bfloat16 as integers, so its operands are widened first."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    dot = InterpreterBuilder.create_dot
+
+    def widening_dot(builder, left, right, *rest):
+        return dot(builder, builder.cast_impl(left, tl.float32), builder.cast_impl(right, tl.float32), *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)
+
+
 @pytest.fixture(params=["cpu", "torch", "triton"])
 def backend(request, monkeypatch):
     if request.param == "triton" and request.node.callspec.params.get("name") in WITHOUT_TRITON:
@@ -26,6 +39,7 @@ def backend(request, monkeypatch):
         pytest.skip("Triton is not installed")
     if request.param == "triton" and not torch.cuda.is_available():
         interpreter.speed_up()
+        multiply_bfloat16(monkeypatch)
         # The interpreter is slow, so its rows are short. Short spans still make them cross several.
         monkeypatch.setattr("hf_longctx.ops.selective_scan.op.SPAN", 16)
         monkeypatch.setattr("hf_longctx.ops.ssd.op.SPAN", 64)

@@ -27,8 +27,6 @@ def tokens_of(args, part):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", OPS)
 def test_with_every_option(name, dtype, backend, device):
-    if (name, dtype, backend, device) == ("ssd", torch.bfloat16, "triton", "cpu"):
-        pytest.skip("the interpreter's tl.dot does not take bfloat16")
     holds(name, getattr(Sampler(device=device, dtype=dtype), name)(), backend)
 
 
