@@ -18,7 +18,6 @@ from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.load import from_checkpoint, our_weights, read_config
 from hf_longctx.checkpoints.output import write_json
 from hf_longctx.checkpoints.quantised import four_bits, keep_trainable, packed
-from hf_longctx.compat import without_hub_kernels
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.heap import release_freed_memory
@@ -81,7 +80,7 @@ def open_in_4_bits(source: str, dtype: str, device: torch.device) -> PreTrainedM
             tensor.data = _unread(tensor, tensor.dtype)
         release_freed_memory()
     plain.config.quantization_config = settings.to_dict()
-    model = type(plain).from_pretrained(None, config=plain.config, state_dict=weights, **without_hub_kernels(options))
+    model = type(plain).from_pretrained(None, config=plain.config, state_dict=weights, **options)
     model.generation_config = plain.generation_config
     model.name_or_path = model.config.name_or_path = source
     keep_trainable(model)
