@@ -152,11 +152,10 @@ def test_a_captured_step_reads_nothing_back_and_moves_no_buffer(kind, monkeypatc
 
 
 def at_real_size(kind):
-    """Without experts: they get no graph, and rounding to bfloat16 would send some tokens to others."""
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "initializer_range": 0.05}
     if kind in ("mamba1", "mamba2", "hybrid", "medley"):
         sizes |= {"mamba1_state_size": 16, "mamba2_state_size": 128, "mamba2_head_dim": 64, "mamba2_groups": 1}
-    if kind == "medley":
+    if kind == "medley" and DEVICE == "cuda":  # experts get no graph, and bfloat16 can change a token's experts
         sizes |= {"num_experts": 0, "expert_layers": None, "mlp_layers": [1, 2]}
     return tiny(kind, **sizes)
 

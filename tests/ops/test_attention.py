@@ -54,7 +54,8 @@ def test_half_precision(pattern, native, dtype, monkeypatch):
 @pytest.mark.parametrize("pattern", [Pattern(0.3), Pattern(0.3, 100), Pattern(0.3, 900, 4), FURTHER[-1]])
 def test_nothing_is_length_by_length(pattern, cached, monkeypatch):
     """Each row has a document of 3,000 tokens. A matrix of bools over just one of them would be too large."""
-    monkeypatch.setattr(tiled, "_QUERIES", 64)  # without a fused kernel, a tile holds its queries' scores
+    if DEVICE != "cpu":  # without the CPU's fused kernel, a tile holds its queries' scores
+        monkeypatch.setattr(tiled, "_QUERIES", 64)
     qkv, segments = case(pattern, 3010, cached, True)
     segments.starts = torch.arange(3010, device=DEVICE).expand(2, -1) == 3000
     assert largest_allocation(lambda: attention(*qkv, segments, pattern).sum().backward()) < 3000**2

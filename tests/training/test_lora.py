@@ -39,10 +39,10 @@ def test_an_adapter_keeps_the_extension_norms_and_embeddings(family, tied, tmp_p
     wanted = logits(model, ids)
     model.save_pretrained(tmp_path / "adapter")
     loaded = lc.from_checkpoint(tmp_path / "adapter")
-    close(logits(loaded, ids), wanted)
+    close(logits(loaded.to(ids.device), ids), wanted)
     for name, merged in {"direct": model.merge_and_unload(), "loaded": loaded}.items():
         merged.save_pretrained(tmp_path / name)
-        close(logits(lc.from_checkpoint(tmp_path / name), ids), wanted)
+        close(logits(lc.from_checkpoint(tmp_path / name).to(ids.device), ids), wanted)
         close(logits(lc.to_stock(merged), ids), wanted, 1e-4)
 
 
