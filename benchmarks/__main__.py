@@ -13,7 +13,7 @@ import transformers
 
 from benchmarks import models, scans
 from benchmarks.measure import Work, peak_bytes, times
-from hf_longctx.evaluation.plots import figure
+from hf_longctx.evaluation.reports.plots import figure
 
 
 class Case(NamedTuple):

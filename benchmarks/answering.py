@@ -22,7 +22,7 @@ import hf_longctx as lc
 from benchmarks.measure import peak_bytes, times
 from benchmarks.models import Clock, Model
 from hf_longctx.compat import CACHE
-from hf_longctx.models import cache as caching
+from hf_longctx.models.decoding import cache as caching
 from hf_longctx.planning.memory import cache_bytes
 
 ANSWER = 48  # tokens

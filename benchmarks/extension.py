@@ -9,8 +9,8 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 import hf_longctx as lc
-from hf_longctx.data.read import read_text
-from hf_longctx.evaluation.losses import position_losses
+from hf_longctx.data.reading.read import read_text
+from hf_longctx.inference.losses import position_losses
 from hf_longctx.models.extension import METHODS
 
 

@@ -20,10 +20,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import hf_longctx as lc
 from benchmarks.small_families import TRAINED_LENGTH, VOCAB, small_model
-from hf_longctx.checkpoints.rewrite import rewrite
+from hf_longctx.checkpoints.exporting.rewrite import rewrite
 from hf_longctx.checkpoints.text_model import MULTIMODAL
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.evaluation.losses import token_losses
+from hf_longctx.inference.losses import token_losses
 from hf_longctx.messages import UnsupportedError
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.ops.check import relative_error

@@ -28,9 +28,10 @@ from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import plan
 from hf_longctx.planning.steps import load_config
-from hf_longctx.training import fine_tune, job
-from hf_longctx.training.recipe import Recipe, Stage
-from hf_longctx.training.settings import read_settings
+from hf_longctx.training import fine_tune
+from hf_longctx.training.recipe import job
+from hf_longctx.training.recipe.fields import Recipe, Stage
+from hf_longctx.training.recipe.settings import read_settings
 
 MIB, RANKS, CPU = 2**20, 4, torch.device("cpu")
 LICENSE = Path(__file__).parent.parent / "LICENSE"
@@ -136,7 +137,7 @@ def dpo_step(who: str) -> tuple[int, float, float]:
     """The whole process's peak, and the times of scoring the reference and taking the step."""
     import trl
 
-    from hf_longctx.training.dpo_trainer import dpo_arguments, dpo_trainer
+    from hf_longctx.training.engine.dpo_trainer import dpo_arguments, dpo_trainer
 
     class Tokenised(trl.DPOTrainer):
         def _prepare_dataset(self, dataset: datasets.Dataset, *_: object) -> datasets.Dataset:

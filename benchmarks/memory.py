@@ -24,7 +24,7 @@ from benchmarks.measure import peak_bytes, status_bytes
 from hf_longctx.checkpoints.load import weights_of
 from hf_longctx.checkpoints.stock import adopt_copy
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.models import cpu_checkpoints
+from hf_longctx.models.memory import cpu_checkpoints
 from hf_longctx.ops.internals import cpu_has_bfloat16
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import plan

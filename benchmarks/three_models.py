@@ -17,9 +17,9 @@ from transformers import AutoTokenizer, DynamicCache
 
 from benchmarks.three_models_data import read_book, train_tokenizer, write_rows
 from hf_longctx import evaluation
-from hf_longctx.evaluation.plots import figure
-from hf_longctx.training.job import run_recipe
-from hf_longctx.training.settings import read_settings
+from hf_longctx.evaluation.reports.plots import figure
+from hf_longctx.training.recipe.job import run_recipe
+from hf_longctx.training.recipe.settings import read_settings
 
 RECIPES = Path(__file__).parent.parent / "examples" / "three_models"
 NAMES = {"decoder": "Decoder", "mamba": "Mamba", "hybrid": "Hybrid"}

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.haystack import plant
+from hf_longctx.data.synthesis.planting import plant
 from hf_longctx.training.recall.facts import FactMaker
 
 VOCABULARY = 2048

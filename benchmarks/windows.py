@@ -16,9 +16,9 @@ from transformers import AutoTokenizer, DynamicCache, PreTrainedModel
 
 import hf_longctx as lc
 from hf_longctx.data.encode import Encoder
-from hf_longctx.data.read import read_text
+from hf_longctx.data.reading.read import read_text
+from hf_longctx.data.synthesis.planting import plant
 from hf_longctx.evaluation import quiz
-from hf_longctx.evaluation.haystack import plant
 
 # A pass over a long row is dear, so a row holds more facts than those of `eval recall`. It takes all their wordings.
 MORE_NAMES = (

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hf_longctx import ops
-from hf_longctx.checkpoints.export import to_stock
+from hf_longctx.checkpoints.exporting.export import to_stock
 from hf_longctx.checkpoints.load import from_checkpoint
 from hf_longctx.data.collate import PackingCollator
 from hf_longctx.data.corpus import load_documents
@@ -19,11 +19,11 @@ from hf_longctx.models.extension import extend_context
 from hf_longctx.models.long_rows import CarriedState
 
 if TYPE_CHECKING:
-    from hf_longctx.evaluation.open_text import OpenText
-    from hf_longctx.training.arguments import LongCtxTrainingArguments
-    from hf_longctx.training.lora import add_lora
+    from hf_longctx.inference.open_text import OpenText
+    from hf_longctx.training.edits.lora import add_lora
+    from hf_longctx.training.engine.arguments import LongCtxTrainingArguments
+    from hf_longctx.training.engine.trainer import LongCtxTrainer
     from hf_longctx.training.recall.train import train_recall
-    from hf_longctx.training.trainer import LongCtxTrainer
     from hf_longctx.training.windowing.choose import window_layers
 
 __version__ = "0.1.0"
@@ -55,10 +55,10 @@ __all__ = [
 
 # Trainer imports datasets and peft, which a process that only serves a model should not wait for.
 _ON_FIRST_USE = {
-    "LongCtxTrainer": "training.trainer",
-    "LongCtxTrainingArguments": "training.arguments",
-    "OpenText": "evaluation.open_text",
-    "add_lora": "training.lora",
+    "LongCtxTrainer": "training.engine.trainer",
+    "LongCtxTrainingArguments": "training.engine.arguments",
+    "OpenText": "inference.open_text",
+    "add_lora": "training.edits.lora",
     "train_recall": "training.recall.train",
     "window_layers": "training.windowing.choose",
 }

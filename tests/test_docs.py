@@ -9,10 +9,10 @@ from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.layers.block import MIXERS
 from hf_longctx.models.extension import METHODS
 from hf_longctx.training.objectives import OBJECTIVES
-from hf_longctx.training.settings import read_settings
+from hf_longctx.training.recipe.settings import read_settings
 from tests.helpers import ROOT, SMOL
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The commands of docs/walkthrough.md run, on a small model and with a writer of the test's own."""
+"""The commands of docs/start/walkthrough.md run, on a small model and with a writer of the test's own."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from tests.test_serving import served
 
 
 def commands(changes):
-    blocks = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text("utf-8"), re.DOTALL))
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/start/walkthrough.md").read_text("utf-8"), re.DOTALL))
     for old, new in changes.items():
         assert old in blocks
         blocks = blocks.replace(old, new)

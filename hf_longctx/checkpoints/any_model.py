@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from hf_longctx.checkpoints import adapter, files
+from hf_longctx.checkpoints import files
+from hf_longctx.checkpoints.adapters import adapter
 from hf_longctx.checkpoints.load import from_checkpoint
 from hf_longctx.checkpoints.stock import load_complete
 from hf_longctx.messages import InputError, UnsupportedError, logger

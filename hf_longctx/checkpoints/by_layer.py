@@ -12,15 +12,16 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from hf_longctx.checkpoints import adapter, files
+from hf_longctx.checkpoints import files
+from hf_longctx.checkpoints.adapters import adapter
 from hf_longctx.checkpoints.families.family import Family
 from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.load import from_checkpoint, our_weights, read_config
-from hf_longctx.checkpoints.output import write_json
 from hf_longctx.checkpoints.quantised import four_bits, keep_trainable, packed
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.heap import release_freed_memory
+from hf_longctx.models.memory.heap import release_freed_memory
+from hf_longctx.outputs.whole import write_json
 
 Weights = dict[str, Tensor]
 # A file takes a sixteenth of the model, within these bounds, and then the rest of the layer that fills it.

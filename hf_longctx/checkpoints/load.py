@@ -16,13 +16,14 @@ from transformers import (
     PreTrainedModel,
 )
 
-from hf_longctx.checkpoints import adapter, files
+from hf_longctx.checkpoints import files
+from hf_longctx.checkpoints.adapters import adapter
+from hf_longctx.checkpoints.adapters.stock_adapter import key_mapping
 from hf_longctx.checkpoints.families import convert_config, mamba_ssm, reads
 from hf_longctx.checkpoints.families.family import Family, Fields
 from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.quantised import convert_packed, four_bits, keep_trainable, stored_bits
 from hf_longctx.checkpoints.stock import adopt_copy, load_complete, load_stock, stock_config_of
-from hf_longctx.checkpoints.stock_adapter import key_mapping
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.auto import CONFIGS
 from hf_longctx.models.causal_lm import CausalLM
@@ -34,7 +35,7 @@ from hf_longctx.models.stock.config import StockConfig
 def from_checkpoint(source: str | os.PathLike | PreTrainedModel, *, copy: bool = True, **kwargs: Any) -> CausalLM:
     """Return one of our causal language models with the logits of `source`: a Hub id, a folder or a loaded model.
 
-    A RoPE decoder that has no form of ours stays its stock class, with our attention and our loss (docs/families.md).
+    A RoPE decoder that has no form of ours stays its stock class, with our attention and our loss (docs/reference/families.md).
 
     An adapter's folder gives its base model, extended as it was in training, with the adapter merged. With a
     `quantization_config` it gives a peft model instead, since merging would round the update away.

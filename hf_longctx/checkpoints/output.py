@@ -1,8 +1,6 @@
 """Writes a model and its tokenizer to a folder, and never over something else."""
 
 import contextlib
-import json
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,19 +8,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_longctx.checkpoints.older_readers import restate_for_older_readers
+from hf_longctx.checkpoints.exporting.older_readers import restate_for_older_readers
 from hf_longctx.hub.folder import LICENCES, copy_from_source
 from hf_longctx.hub.tokenizer import save_tokenizer
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-
-
-def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is already in use. Choose another output folder; nothing was changed.")
-    parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"Cannot write {folder}: {parent} is not a writable folder.")
 
 
 @contextlib.contextmanager
@@ -62,10 +52,3 @@ def save(
     if not isinstance(model.config, BackboneConfig):
         restate_for_older_readers(folder)
     copy_from_source(model.name_or_path, LICENCES, folder)
-
-
-def write_json(path: Path, value: object) -> None:
-    """Write a JSON file so that it is either whole or not there."""
-    part = path.with_name(f"{path.name}.part")
-    part.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-    part.replace(path)

@@ -9,7 +9,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from hf_longctx.cli import common, convert, data, doctor, evaluate, extend, generate, plan, push, train, window
+from hf_longctx.cli import common, convert, data, doctor, extend, generate, plan, push, train, window
+from hf_longctx.cli.evaluation import commands as evaluate
 from hf_longctx.compat import is_disk_fault
 from hf_longctx.messages import InputError, check_sizes, logger
 

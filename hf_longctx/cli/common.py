@@ -16,8 +16,8 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.messages import InputError, check_sizes
 from hf_longctx.models.extension import METHODS
-from hf_longctx.training.lengths import read_length
-from hf_longctx.training.recipe import Dtype
+from hf_longctx.training.recipe.fields import Dtype
+from hf_longctx.training.recipe.lengths import read_length
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 ModelArgument = Annotated[str, typer.Argument(help="A Hub id or a folder.", show_default=False)]

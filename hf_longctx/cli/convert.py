@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hf_longctx.checkpoints.rewrite import Rewritten, rewrite
+from hf_longctx.checkpoints.exporting.rewrite import Rewritten, rewrite
 from hf_longctx.cli.common import DtypeOption, JsonFlag, ModelArgument, TokenizerOption, report
 
 OutputArgument = Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)]

@@ -18,16 +18,17 @@ from hf_longctx.cli.common import (
     report,
     with_template_arguments,
 )
-from hf_longctx.data import synthesize as synthesis
 from hf_longctx.data.corpus import LEFT_OUT, load_corpus
 from hf_longctx.data.encode import Encoder
-from hf_longctx.data.questions import Writer, WrittenQuestions, plan_contexts, write_questions
+from hf_longctx.data.reading.sources import as_source
 from hf_longctx.data.rows import Overflow, Strategy
-from hf_longctx.data.sources import as_source
 from hf_longctx.data.summary import Summary, summarise
-from hf_longctx.evaluation.reader import Reader, tokenizer_for
-from hf_longctx.evaluation.writers import LocalWriter, ServerWriter
+from hf_longctx.data.synthesis import samples as synthesis
+from hf_longctx.data.synthesis.questions import Writer, WrittenQuestions, plan_contexts, write_questions
+from hf_longctx.data.synthesis.writers import ServerWriter
 from hf_longctx.hub.tokenizer import load_tokenizer
+from hf_longctx.inference.reader import Reader, tokenizer_for
+from hf_longctx.inference.writer import LocalWriter
 from hf_longctx.messages import InputError, logger
 
 SourceArgument = Annotated[str, typer.Argument(help="A file, a folder or a Hub data set.", show_default=False)]

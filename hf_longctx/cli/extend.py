@@ -6,18 +6,19 @@ from typing import Annotated
 import typer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_longctx.checkpoints.output import write_json
-from hf_longctx.checkpoints.rewrite import Rewritten, rewrite
-from hf_longctx.cli import common, eval_run
+from hf_longctx.checkpoints.exporting.rewrite import Rewritten, rewrite
+from hf_longctx.cli import common
 from hf_longctx.cli.convert import OutputArgument, show_saved
+from hf_longctx.cli.evaluation import run as eval_run
 from hf_longctx.data.corpus import long_documents
-from hf_longctx.data.sources import as_source
+from hf_longctx.data.reading.sources import as_source
 from hf_longctx.evaluation.longrope import search_longrope
-from hf_longctx.evaluation.reports import REPORT
+from hf_longctx.evaluation.reports.files import REPORT
 from hf_longctx.evaluation.saved_verdict import verdict_on
 from hf_longctx.evaluation.verdict import VerdictReport
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError
+from hf_longctx.outputs.whole import write_json
 
 
 class Judged(Rewritten):

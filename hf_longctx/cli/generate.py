@@ -14,11 +14,11 @@ from transformers.utils import ModelOutput
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.cli import common
 from hf_longctx.data.encode import Encoder
-from hf_longctx.data.sources import as_source
-from hf_longctx.evaluation.answer import Exchange, check_fits, question_prompt
-from hf_longctx.evaluation.baselines import STRATEGIES
-from hf_longctx.evaluation.open_text import OpenText, Reply
+from hf_longctx.data.reading.sources import as_source
 from hf_longctx.hub.tokenizer import load_tokenizer
+from hf_longctx.inference.answer import Exchange, check_fits, question_prompt
+from hf_longctx.inference.baselines import STRATEGIES
+from hf_longctx.inference.open_text import OpenText, Reply
 from hf_longctx.messages import InputError, check_known, logger
 from hf_longctx.models.extension import extend_context
 

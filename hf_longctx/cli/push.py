@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hf_longctx.checkpoints.push import Pushed, push_folder
+from hf_longctx.checkpoints.exporting.push import Pushed, push_folder
 from hf_longctx.cli.common import JsonFlag, print_table, report
 
 

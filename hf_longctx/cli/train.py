@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hf_longctx.cli.common import JsonFlag, print_table, report
-from hf_longctx.cli.eval_run import show
+from hf_longctx.cli.evaluation.run import show
 from hf_longctx.cli.plan import short
-from hf_longctx.training.recipe import Recipe
-from hf_longctx.training.stage import StageReport
+from hf_longctx.training.recipe.fields import Recipe
+from hf_longctx.training.recipe.stage import StageReport
 
 if TYPE_CHECKING:
-    from hf_longctx.training.forecast import Forecast
+    from hf_longctx.training.recipe.forecast import Forecast
 
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 EPILOG = "\n".join(
     ["\b", "Settings, as recipe keys or as flags:"]
     + [f"  --{field.name:<17} {field.metadata['help']}" for field in dataclasses.fields(Recipe)]
-    + ["  --chunk_size, --carry_state, --sequence_parallel_size, --offload_checkpoints: see docs/scale.md."]
+    + ["  --chunk_size, --carry_state, --sequence_parallel_size, --offload_checkpoints: see docs/guides/scale.md."]
     + [f"  --{'output_dir':<17} A new or empty folder for the model.", "  and all of transformers' TrainingArguments."]
 )
 
@@ -36,8 +36,8 @@ def train(
     \b
     hf-longctx train [RECIPE.yaml] [--setting value ...]
     """
-    from hf_longctx.training import job
-    from hf_longctx.training.settings import read_settings
+    from hf_longctx.training.recipe import job
+    from hf_longctx.training.recipe.settings import read_settings
 
     flags = list(context.args)
     path = Path(flags.pop(0)) if flags and not flags[0].startswith("-") else None

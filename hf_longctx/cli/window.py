@@ -5,11 +5,13 @@ from typing import Annotated
 import typer
 
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
-from hf_longctx.checkpoints.output import check_unused, save, whole_or_empty
-from hf_longctx.cli import common, eval_run
+from hf_longctx.checkpoints.output import save, whole_or_empty
+from hf_longctx.cli import common
 from hf_longctx.cli.convert import OutputArgument
+from hf_longctx.cli.evaluation import run as eval_run
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.models.windows import set_windows
+from hf_longctx.outputs.whole import check_unused
 from hf_longctx.training.windowing.choose import KEEP, SAMPLES, WindowReport, plan_windows, window_layers
 
 

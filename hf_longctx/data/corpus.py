@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Literal
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.compat import fingerprint_of
-from hf_longctx.data import documents, encode, inline_results, omissions, read, shapes, template, turns
+from hf_longctx.data import encode, shapes
+from hf_longctx.data.chats import inline_results, omissions, template, turns
+from hf_longctx.data.chats.turns import brief
 from hf_longctx.data.encode import WINDOW, Encoder
+from hf_longctx.data.reading import documents, read
+from hf_longctx.data.reading.sources import Source, as_source
 from hf_longctx.data.shapes import Asked, Chat, Completion, Example, Preference, Text, Tokens, recognise
-from hf_longctx.data.sources import Source, as_source
-from hf_longctx.data.turns import brief
 from hf_longctx.messages import InputError, check_known, logger
 from hf_longctx.ops.logprobs import IGNORE
 
@@ -58,7 +60,7 @@ def load_documents(
     skip_bad_rows: bool = False,
     streaming: bool = False,
 ) -> "Dataset | IterableDataset":
-    """Read and tokenise a file, a folder, a Hub data set or a `datasets` object, in any shape of docs/data.md.
+    """Read and tokenise a file, a folder, a Hub data set or a `datasets` object, in any shape of docs/guides/data.md.
 
     The rows have `input_ids`, `labels` and `is_chat`, ready for `pack_dataset`. Under "sft" only answers are labels,
     and under "pretrain" every token is. Under "dpo" they have `prompt_ids`, `chosen_ids` and `rejected_ids`.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_longctx.data.inline_results import Span
+from hf_longctx.data.chats.inline_results import Span
+from hf_longctx.data.chats.template import Template
 from hf_longctx.data.shapes import Asked, Chat, Completion, Preference, Text, Tokens
-from hf_longctx.data.template import Template
 from hf_longctx.messages import InputError
 from hf_longctx.ops.logprobs import IGNORE
 

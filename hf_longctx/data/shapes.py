@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hf_longctx.data.turns import (
+from hf_longctx.data.chats.turns import (
     JsonObject,
     Turn,
     as_flag,

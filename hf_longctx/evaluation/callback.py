@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
-from hf_longctx.evaluation.reader import Reader, Report
-from hf_longctx.evaluation.reports import headline
+from hf_longctx.evaluation.reports.files import headline
+from hf_longctx.inference.reader import Reader, Report
 from hf_longctx.messages import InputError
 
 

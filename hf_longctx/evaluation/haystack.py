@@ -7,12 +7,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from hf_longctx.data.encode import Encoder
+from hf_longctx.data.synthesis.planting import edge_before
 from hf_longctx.evaluation.needles import Puzzle, plain_filler
 from hf_longctx.messages import InputError, say_once
 
 _BATCH = 256  # sentences tokenised at a time
-_REACH = 64  # tokens that a needle may move, to lie between sentences
-_ENDS = (".", "!", "?", "。", "！", "？", "\n\n")
 
 
 def sentences_of(texts: Sequence[str]) -> list[str]:
@@ -56,29 +55,7 @@ def build_prompt(
     depths = [rng.random() for _ in needles]
     depths = sorted(depths) if depth is None else [depth, *depths[1:]]
     del hay[room:]
-    places = [_edge(edges, round(d * room), room) for d in depths]
+    places = [edge_before(edges, round(d * room), room) for d in depths]
     for at, _, needle in sorted(zip(places, depths, needles), reverse=True):
         hay[at:at] = needle
     return head + hay + tail
-
-
-def plant(
-    hay: Sequence[int], needles: Sequence[list[int]], depths: Sequence[float], encoder: Encoder
-) -> tuple[list[int], list[range]]:
-    """Put each needle into `hay` at its depth, between sentences if it can be. Returns the tokens and their places."""
-    words = encoder.tokenizer.batch_decode([[token] for token in hay])
-    edges = [0, *(index + 1 for index, word in enumerate(words) if word.endswith(_ENDS))]
-    places = [_edge(edges, round(depth * len(hay)), len(hay)) for depth in depths]
-    tokens, spans, taken = list[int](), [range(0)] * len(needles), 0
-    for number in sorted(range(len(needles)), key=places.__getitem__):
-        tokens += hay[taken : places[number]]
-        spans[number] = range(len(tokens), len(tokens) + len(needles[number]))
-        tokens += needles[number]
-        taken = places[number]
-    return [*tokens, *hay[taken:]], spans
-
-
-def _edge(edges: list[int], at: int, room: int) -> int:
-    """Return the last end of a sentence up to `at` if that is near, and else `at`."""
-    before = edges[bisect.bisect_right(edges, at) - 1]
-    return before if at - before <= min(_REACH, room // 4) else at

@@ -11,11 +11,11 @@ from typing import Any, TypedDict
 
 from tqdm.auto import tqdm
 
-from hf_longctx.checkpoints.output import write_json
-from hf_longctx.evaluation.losses import Document, position_losses
+from hf_longctx.inference.losses import Document, position_losses
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.extension import Plan, extension_fields, make_plan, ramp_factors, set_extension
+from hf_longctx.outputs.whole import write_json
 
 _MUTATION_RATE = 0.3
 

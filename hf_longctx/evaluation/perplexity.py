@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from tqdm.auto import tqdm
 
-from hf_longctx.evaluation.losses import Document, PositionLosses, Span
-from hf_longctx.evaluation.reader import DEFAULT_LENGTH, UNREAD, DataNames, Reader, Report, UnreadError
+from hf_longctx.inference.losses import Document, PositionLosses, Span
+from hf_longctx.inference.reader import DEFAULT_LENGTH, UNREAD, DataNames, Reader, Report, UnreadError
 from hf_longctx.messages import InputError
 from hf_longctx.ops.logprobs import IGNORE
 

@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple, TypedDict
 import numpy as np
 from tqdm.auto import tqdm
 
+from hf_longctx.data.chats.turns import as_text, fields_of
+from hf_longctx.data.reading.sources import Source
 from hf_longctx.data.shapes import follow
-from hf_longctx.data.sources import Source
-from hf_longctx.data.turns import as_text, fields_of
-from hf_longctx.evaluation.baselines import STRATEGIES, Question
 from hf_longctx.evaluation.longbench import metrics
 from hf_longctx.evaluation.longbench.records import text_list
-from hf_longctx.evaluation.reader import LONGEST, DataNames, Reader, Report, UnreadError
+from hf_longctx.inference.baselines import STRATEGIES, Question
+from hf_longctx.inference.reader import LONGEST, DataNames, Reader, Report, UnreadError
 from hf_longctx.messages import InputError
 
 Metric = Literal["f1", "contains"]

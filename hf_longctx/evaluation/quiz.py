@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.haystack import plant
+from hf_longctx.data.synthesis.planting import plant
 from hf_longctx.messages import InputError
 
 # Recall training must use none of these words, nor any number of five digits.

@@ -10,10 +10,10 @@ from typing import Literal, TypedDict
 from tqdm.auto import tqdm
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.losses import Document
 from hf_longctx.evaluation.quiz import Quiz, Size, build_quiz
-from hf_longctx.evaluation.reader import DEFAULT_LENGTH, DataNames, Reader, Report, UnreadError
 from hf_longctx.evaluation.retrieval import Score, check_grid, mean_score
+from hf_longctx.inference.losses import Document
+from hf_longctx.inference.reader import DEFAULT_LENGTH, DataNames, Reader, Report, UnreadError
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.ops.logprobs import IGNORE
 

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from hf_longctx.evaluation.haystack import build_prompt, sentences_of
 from hf_longctx.evaluation.needles import TASKS
-from hf_longctx.evaluation.reader import DEFAULT_LENGTH, LONGEST, DataNames, Reader, Report, UnreadError
+from hf_longctx.inference.reader import DEFAULT_LENGTH, LONGEST, DataNames, Reader, Report, UnreadError
 from hf_longctx.messages import InputError, check_known
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)

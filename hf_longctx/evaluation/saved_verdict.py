@@ -11,10 +11,10 @@ from transformers import PreTrainedTokenizerBase
 from hf_longctx.checkpoints.any_model import revision_of
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.losses import Document
-from hf_longctx.evaluation.reader import Reader
-from hf_longctx.evaluation.reports import add_to_card
+from hf_longctx.evaluation.reports.files import add_to_card
 from hf_longctx.evaluation.verdict import VerdictReport, measure_verdict
+from hf_longctx.inference.losses import Document
+from hf_longctx.inference.reader import Reader
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.extension import as_trained, extension_fields
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from math import nan
 
-from hf_longctx.evaluation.losses import Document
 from hf_longctx.evaluation.quiz import Quiz, Size, shortened
-from hf_longctx.evaluation.reader import UNREAD, DataNames, Reader, Report
 from hf_longctx.evaluation.recall import KINDS, Recall, build_quizzes, cut_texts, recall_on
+from hf_longctx.inference.losses import Document
+from hf_longctx.inference.reader import UNREAD, DataNames, Reader, Report
 from hf_longctx.messages import InputError
 
 # What the final model must keep. Facts are few and all-or-nothing, so their share is allowed to vary most.

@@ -7,17 +7,17 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_longctx.layers import tiles
-from hf_longctx.layers.attention import AttentionSpec
 from hf_longctx.layers.contract import Context, FeedForwardSpec, MixerSpec, State, scaled
-from hf_longctx.layers.delta import DeltaSpec
 from hf_longctx.layers.experts import ExpertsSpec
-from hf_longctx.layers.mamba1 import Mamba1Spec
-from hf_longctx.layers.mamba2 import Mamba2Spec
+from hf_longctx.layers.mixers.attention import AttentionSpec
+from hf_longctx.layers.mixers.delta import DeltaSpec
+from hf_longctx.layers.mixers.mamba1 import Mamba1Spec
+from hf_longctx.layers.mixers.mamba2 import Mamba2Spec
+from hf_longctx.layers.mixers.no_mixer import NoMixerSpec
+from hf_longctx.layers.mixers.parallel import ParallelSpec
+from hf_longctx.layers.mixers.short_conv import ShortConvSpec
 from hf_longctx.layers.mlp import MLPSpec
-from hf_longctx.layers.no_mixer import NoMixerSpec
 from hf_longctx.layers.norm import Norm
-from hf_longctx.layers.parallel import ParallelSpec
-from hf_longctx.layers.short_conv import ShortConvSpec
 from hf_longctx.messages import InputError
 
 # By their names in a config's `mixers`.

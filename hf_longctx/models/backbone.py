@@ -18,13 +18,13 @@ from hf_longctx.layers.block import Block
 from hf_longctx.layers.contract import Context, State, scaled
 from hf_longctx.layers.init import initialise
 from hf_longctx.messages import InputError, say_once
-from hf_longctx.models import cache as caching
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
+from hf_longctx.models.decoding import cache as caching
+from hf_longctx.models.decoding.static_cache import StaticStateCache
 from hf_longctx.models.internals import attention_kernel
-from hf_longctx.models.offload import Offloading
+from hf_longctx.models.memory.offload import Offloading
 from hf_longctx.models.publishing import Publishing
 from hf_longctx.models.rope import Held, add_rotations, rope_lengths
-from hf_longctx.models.static_cache import StaticStateCache
 from hf_longctx.ops.tensors import widen
 from hf_longctx.segments import Layout, read_layout
 

@@ -14,10 +14,11 @@ from transformers.utils import can_return_tuple
 from hf_longctx.compat import CACHE
 from hf_longctx.layers.linears import project
 from hf_longctx.messages import InputError
-from hf_longctx.models import graphed, long_rows
+from hf_longctx.models import long_rows
 from hf_longctx.models.backbone import BaseModel
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
-from hf_longctx.models.generation import LongCtxGenerationMixin
+from hf_longctx.models.decoding import graphed
+from hf_longctx.models.decoding.generation import LongCtxGenerationMixin
 from hf_longctx.models.rope import rope_lengths
 from hf_longctx.ops.logprobs import IGNORE, token_logprobs
 from hf_longctx.segments import read_layout
@@ -62,7 +63,7 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
 
         With labels, three arguments change how a row is read, and the output is then the loss alone. `chunk_size`
         reads it that many tokens at a time, `carried_state` starts its recurrent layers where the last row ended, and
-        `sequence_group` shares it among ranks that are all given the same batch. docs/scale.md has more.
+        `sequence_group` shares it among ranks that are all given the same batch. docs/guides/scale.md has more.
         """
         boundaries = attention_mask, position_ids, seq_idx, cu_seq_lens_q
         targets = kwargs.get("shift_labels")

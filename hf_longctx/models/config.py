@@ -1,4 +1,4 @@
-"""The configs of the decoder and the hybrid. docs/models.md describes each field."""
+"""The configs of the decoder and the hybrid. docs/reference/models.md describes each field."""
 
 import dataclasses
 import math

@@ -196,7 +196,7 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
     """Let `model` read `max_length` tokens. Changes the model and its config in place, and returns the model.
 
     `model` may also be a config, or a PEFT model around one of ours. The extension starts from the RoPE and
-    the length that the weights were last trained with, and replaces one that was never trained. docs/extending.md lists
+    the length that the weights were last trained with, and replaces one that was never trained. docs/guides/extending.md lists
     the methods and their parameters. Every method also takes `original_max_position_embeddings`, for a checkpoint
     whose config misstates its trained length.
     """

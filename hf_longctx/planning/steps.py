@@ -9,11 +9,12 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, BartConfig, PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 
-from hf_longctx.checkpoints import adapter, files
+from hf_longctx.checkpoints import files
+from hf_longctx.checkpoints.adapters import adapter
 from hf_longctx.checkpoints.load import read_config
 from hf_longctx.layers.contract import Part, Spec
-from hf_longctx.layers.conv import CausalConv
 from hf_longctx.layers.cost import Step
+from hf_longctx.layers.mixers.conv import CausalConv
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.stock.config import StockConfig
 from hf_longctx.planning.stock import stock_step

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.answer import stop_tokens
 from hf_longctx.evaluation.perplexity import PerplexityReport, measure_perplexity
-from hf_longctx.evaluation.reader import Reader
-from hf_longctx.evaluation.reports import add_to_card
+from hf_longctx.evaluation.reports.files import add_to_card
+from hf_longctx.inference.answer import stop_tokens
+from hf_longctx.inference.reader import Reader
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.extension import extension_fields, set_extension, set_fields
-from hf_longctx.models.heap import release_freed_memory
-from hf_longctx.training import ranks
-from hf_longctx.training.guarded_trainer import GuardedTrainer
+from hf_longctx.models.memory.heap import release_freed_memory
+from hf_longctx.training.engine import ranks
+from hf_longctx.training.engine.guarded_trainer import GuardedTrainer
+from hf_longctx.training.recipe.stage import Numbers, StagePlan, StageReport
+from hf_longctx.training.recipe.stage_data import Rows, StageData
 from hf_longctx.training.saving import measured_folder, save_trained
-from hf_longctx.training.stage import Numbers, StagePlan, StageReport
-from hf_longctx.training.stage_data import Rows, StageData
 
 _SHUFFLED_ROWS, _SHUFFLED_TOKENS = 1000, 1 << 22  # the most of a stream that is held to be shuffled
 _SAMPLED_ROWS = 16

@@ -15,16 +15,16 @@ from hf_longctx.data.pack import pack_dataset
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.stock.config import StockConfig, needs_our_backbone
-from hf_longctx.training.arguments import LongCtxTrainingArguments
+from hf_longctx.training.edits.lora import with_lora
+from hf_longctx.training.engine.arguments import LongCtxTrainingArguments
+from hf_longctx.training.engine.guarded_trainer import GuardedTrainer
+from hf_longctx.training.engine.trainer import LongCtxTrainer
 from hf_longctx.training.fine_tune import fine_tune
-from hf_longctx.training.guarded_trainer import GuardedTrainer
-from hf_longctx.training.lora import with_lora
 from hf_longctx.training.recall.extension import recall_extension
 from hf_longctx.training.recall.train import train_recall
-from hf_longctx.training.recipe import Recipe, Stage
-from hf_longctx.training.stage import Extension, StagePlan, StageReport
-from hf_longctx.training.stage_data import Rows, Shape, StageData, mix, read_parts, read_texts, texts_of
-from hf_longctx.training.trainer import LongCtxTrainer
+from hf_longctx.training.recipe.fields import Recipe, Stage
+from hf_longctx.training.recipe.stage import Extension, StagePlan, StageReport
+from hf_longctx.training.recipe.stage_data import Rows, Shape, StageData, mix, read_parts, read_texts, texts_of
 from hf_longctx.training.windowing import stage as window_stage
 
 _CHECKED_OF_A_STREAM = 1000  # rows, of which one must have a label
@@ -97,7 +97,7 @@ class Dpo(Objective):
         return stage.given & {*packing, "label_smoothing_factor", "window_params"}
 
     def arguments(self, stage: Stage) -> TrainingArguments:
-        from hf_longctx.training.dpo_trainer import dpo_arguments
+        from hf_longctx.training.engine.dpo_trainer import dpo_arguments
 
         return dpo_arguments(stage)
 
@@ -109,7 +109,7 @@ class Dpo(Objective):
     def trainer(
         self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData, model: PreTrainedModel
     ) -> GuardedTrainer:
-        from hf_longctx.training.dpo_trainer import dpo_trainer
+        from hf_longctx.training.engine.dpo_trainer import dpo_trainer
 
         return dpo_trainer(plan.recipe, self.arguments(plan), tokenizer, data.eval_rows, model, data.rows)
 

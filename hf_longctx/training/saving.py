@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
-from hf_longctx.checkpoints.adapter import ready_to_merge, saving_adapter
+from hf_longctx.checkpoints.adapters.adapter import ready_to_merge, saving_adapter
 from hf_longctx.checkpoints.by_layer import Weights, merged_by_layer, save_by_layer
 from hf_longctx.checkpoints.output import save
 from hf_longctx.checkpoints.quantised import stored_bits
 from hf_longctx.models.extension import set_extension
-from hf_longctx.training import ranks
-from hf_longctx.training.lora import with_lora
-from hf_longctx.training.stage import StagePlan
+from hf_longctx.training.edits.lora import with_lora
+from hf_longctx.training.engine import ranks
+from hf_longctx.training.recipe.stage import StagePlan
 
 
 def save_trained(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hf_longctx import InputError, from_checkpoint
-from hf_longctx.checkpoints.rewrite import rewrite
+from hf_longctx.checkpoints.exporting.rewrite import rewrite
 from tests.helpers import ROOT, close, logits, python, stock, tokenizer, tokens
 
 OLD = ROOT / ".venv" / "v4"
@@ -90,7 +90,7 @@ def test_a_full_disk_leaves_the_folder_free(tmp_path, monkeypatch):
 
     source = saved(tmp_path / "source")
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("hf_longctx.checkpoints.rewrite.write_card", fails)
+        patch.setattr("hf_longctx.checkpoints.exporting.rewrite.write_card", fails)
         rewrite(source, tmp_path / "ours")
     rewrite(source, tmp_path / "ours")
     assert json.loads((tmp_path / "ours" / "config.json").read_text())["model_type"] == "longctx"

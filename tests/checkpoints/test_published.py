@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_longctx as lc
-from hf_longctx.checkpoints.export import stock_config
+from hf_longctx.checkpoints.exporting.export import stock_config
 from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.checkpoints.load import read_config
 from tests.helpers import VOCAB, close, jitter, logits, tokens

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import hf_longctx as lc
-from hf_longctx.checkpoints.rewrite import rewrite
+from hf_longctx.checkpoints.exporting.rewrite import rewrite
 from tests.helpers import DEVICE, STOCK, close, gradients, jitter, logits, same_gradients, stock, tiny, tokens
 
 CASES = {

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import hf_longctx as lc
-from hf_longctx.checkpoints.push import push_folder
+from hf_longctx.checkpoints.exporting.push import push_folder
 from tests.helpers import DEVICE, close, logits, stock, tiny, tokens
 
 IDS = tokens(1, 24)

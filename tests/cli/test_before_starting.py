@@ -10,8 +10,8 @@ from transformers import TrainerCallback
 from transformers.integrations import integration_utils
 
 from hf_longctx import InputError, LongCtxTrainer
-from hf_longctx.training.lengths import read_length
-from hf_longctx.training.settings import read_settings
+from hf_longctx.training.recipe.lengths import read_length
+from hf_longctx.training.recipe.settings import read_settings
 
 TRAIN = "train --model llama --data texts --output_dir out --max_length 2x --json"
 
@@ -30,7 +30,7 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_foretells_the_steps(flags
     line = f"{TRAIN} --eval_documents 0 --save_strategy no {flags}"
     with monkeypatch.context() as patch:
         patch.setattr(LongCtxTrainer, "training_step", taking_a_second)
-        patch.setattr("hf_longctx.training.forecast.time", SimpleNamespace(perf_counter=lambda: now.seconds))
+        patch.setattr("hf_longctx.training.recipe.forecast.time", SimpleNamespace(perf_counter=lambda: now.seconds))
         Path("llama/model.safetensors").rename("weights")
         (stage,) = cli(f"{line} --dry-run")["stages"]
         Path("weights").rename("llama/model.safetensors")
@@ -100,7 +100,9 @@ def test_measurements_reach_the_trackers(objective, cli, monkeypatch):
             sent.append(logs | {"step": state.global_step})
 
     monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "tensorboard", Tracker)
-    monkeypatch.setattr("hf_longctx.training.settings.get_available_reporting_integrations", lambda: ["tensorboard"])
+    monkeypatch.setattr(
+        "hf_longctx.training.recipe.settings.get_available_reporting_integrations", lambda: ["tensorboard"]
+    )
     config = json.loads(Path("llama/config.json").read_text())
     Path("llama/config.json").write_text(json.dumps(config | {"max_position_embeddings": 640}))
     report = cli(f"{TRAIN} --objective {objective} --max_steps 1 --eval_documents 1 --report_to tensorboard")

@@ -9,7 +9,7 @@ import pytest
 
 from hf_longctx import LongCtxTrainer, from_checkpoint
 from hf_longctx.cli.common import print_table, report
-from hf_longctx.training.resume import only_run_in
+from hf_longctx.training.recipe.resume import only_run_in
 from tests.helpers import tokenizer
 
 
@@ -50,7 +50,7 @@ def test_an_absurd_length_is_refused_before_the_model_loads(line, cli):
 
 
 def test_a_second_evaluation_leaves_the_first_s_files(cli, monkeypatch):
-    monkeypatch.setattr("hf_longctx.evaluation.reports.find_spec", lambda _: None)  # plots are slow
+    monkeypatch.setattr("hf_longctx.evaluation.reports.files.find_spec", lambda _: None)  # plots are slow
     record = {"input": "Who?", "context": "Rain fell. " * 9, "answers": ["Kiko"]}
     Path("musique.jsonl").write_text(f"{json.dumps(record)}\n" * 2)
     line = "eval longbench llama --data musique.jsonl --window 80 --output run --json"

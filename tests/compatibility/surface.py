@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 import hf_longctx as lc
 from hf_longctx.cli import app
 from hf_longctx.models.extension import METHODS, method_parameters
-from hf_longctx.training.recipe import Recipe
+from hf_longctx.training.recipe.fields import Recipe
 
 PINNED = Path(__file__).with_suffix(".txt")
 

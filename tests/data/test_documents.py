@@ -10,8 +10,8 @@ import pytest
 import hf_longctx as lc
 from hf_longctx.data.corpus import texts_of
 from hf_longctx.data.encode import Encoder
-from hf_longctx.data.sources import as_source
-from hf_longctx.evaluation.answer import question_prompt
+from hf_longctx.data.reading.sources import as_source
+from hf_longctx.inference.answer import question_prompt
 from tests.helpers import tokenizer
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -117,7 +117,7 @@ def test_scanned_pages_are_counted_on_every_load(papers, caplog):
 
 def test_without_the_extra_folders_and_html_are_read_as_before(papers, monkeypatch, caplog):
     assert len(lc.load_documents("papers/c.html", tokenizer())[0]["input_ids"]) < len(PAGE) // 2
-    monkeypatch.setattr("hf_longctx.data.documents.versions", list)
+    monkeypatch.setattr("hf_longctx.data.reading.documents.versions", list)
     assert len(lc.load_documents("papers/c.html", tokenizer())[0]["input_ids"]) >= len(PAGE)
     Path("papers/notes.txt").write_text("Notes")
     assert texts("papers") == ["Notes"] and "1 .docx" in caplog.text and ".[documents]" in caplog.text

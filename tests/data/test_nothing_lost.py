@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import hf_longctx as lc
 from hf_longctx.data import encode
-from hf_longctx.data.read import read_file
+from hf_longctx.data.reading.read import read_file
 from hf_longctx.data.shapes import recognise
 from tests.data.test_masks import CHATML, TURNS, encoder, short
 from tests.helpers import SMOL, tokenizer

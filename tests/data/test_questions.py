@@ -11,9 +11,9 @@ import pytest
 
 import hf_longctx as lc
 from hf_longctx.data.encode import Encoder
-from hf_longctx.data.grounding import grounded_pair
-from hf_longctx.data.questions import plan_contexts, write_questions
-from hf_longctx.data.sources import as_source
+from hf_longctx.data.reading.sources import as_source
+from hf_longctx.data.synthesis.grounding import grounded_pair
+from hf_longctx.data.synthesis.questions import plan_contexts, write_questions
 from hf_longctx.evaluation import Reader
 from tests.data.writer_server import FACT, completion, honest, rooms, serving
 from tests.helpers import tokenizer
@@ -164,7 +164,7 @@ def test_what_is_sent(server, cli, monkeypatch):
 def test_a_local_writer(docs, cli, monkeypatch):
     """A random model writes nothing of use, so the second run scripts what it generates."""
     line = f"{FORM} --writer llama --count 1 --output out.jsonl"
-    monkeypatch.setattr("hf_longctx.evaluation.writers._MOST_TOKENS", 4)
+    monkeypatch.setattr("hf_longctx.data.synthesis.writers._MOST_TOKENS", 4)
     assert "No question was good enough" in cli(line, fails=True)
     assert len(Path("out.jsonl.replies").read_text().strip().splitlines()) >= 5
 

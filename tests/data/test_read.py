@@ -7,9 +7,9 @@ import re
 import pytest
 
 import hf_longctx as lc
-from hf_longctx.data import read
 from hf_longctx.data.corpus import load_corpus
-from hf_longctx.data.sources import as_source
+from hf_longctx.data.reading import read
+from hf_longctx.data.reading.sources import as_source
 from tests.helpers import SHARED, SMOL, tokenizer
 
 datasets = pytest.importorskip("datasets")

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_longctx as lc
-from hf_longctx.evaluation import EvaluationCallback, Reader, measure_perplexity, measure_retrieval, reader
+from hf_longctx.evaluation import EvaluationCallback, Reader, measure_perplexity, measure_retrieval
+from hf_longctx.inference import reader
 from tests.helpers import DEVICE, VOCAB, logits, stock, tiny, tokenizer, tokens
 
 SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

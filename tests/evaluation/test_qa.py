@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from hf_longctx.cli import main
-from hf_longctx.data.sources import as_source
+from hf_longctx.data.reading.sources import as_source
 from hf_longctx.evaluation.qa import Item, measure_qa, read_questions
-from hf_longctx.evaluation.reader import UnreadError
+from hf_longctx.inference.reader import UnreadError
 
 FILLER = "Rain fell on the hills.\n" * 20
 ITEMS = [Item(f"row {n}", f"{FILLER}The code is {n}x.\n{FILLER}", "Which code?", ["no", f"{n}x"]) for n in range(100)]

@@ -9,7 +9,7 @@ import torch
 import hf_longctx as lc
 from hf_longctx.data.corpus import texts_of
 from hf_longctx.data.encode import Encoder
-from hf_longctx.data.sources import as_source
+from hf_longctx.data.reading.sources import as_source
 from hf_longctx.evaluation import Reader, measure_recall
 from hf_longctx.evaluation.quiz import Size, build_quiz, shortened
 from hf_longctx.evaluation.recall import cut_texts

@@ -5,7 +5,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply
 import hf_longctx as lc
 from hf_longctx.evaluation import longrope
 from hf_longctx.evaluation.decay import rope_decay
-from hf_longctx.evaluation.losses import position_losses
+from hf_longctx.inference.losses import position_losses
 from tests.helpers import close, stock, tiny, tokens
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.models import cpu_checkpoints
+from hf_longctx.models.memory import cpu_checkpoints
 from tests.helpers import close, gradients, same_gradients, tiny, tokens
 
 POSITIONS = torch.cat([torch.arange(size) for size in (3, 1, 9, 40, 5, 5, 12)])[None]

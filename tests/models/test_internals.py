@@ -7,7 +7,7 @@ from transformers.integrations import flash_attention
 
 import hf_longctx as lc
 from hf_longctx.models import internals
-from hf_longctx.models.generation import LongCtxGenerationMixin
+from hf_longctx.models.decoding.generation import LongCtxGenerationMixin
 from tests.helpers import DEVICE, close, logits, python, tiny, tiny_config, tokens
 
 

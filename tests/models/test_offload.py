@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.models import offload
+from hf_longctx.models.memory import offload
 from hf_longctx.planning.memory import Setup, host_bytes
 from tests.helpers import DEVICE, gradients, same_gradients, tiny, tokens
 

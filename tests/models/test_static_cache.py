@@ -7,8 +7,8 @@ import torch
 from transformers import CompileConfig, DynamicCache
 
 from hf_longctx.compat import CACHE
-from hf_longctx.models import graphed, static_cache
-from hf_longctx.models.static_cache import StaticStateCache
+from hf_longctx.models.decoding import graphed, static_cache
+from hf_longctx.models.decoding.static_cache import StaticStateCache
 from tests.flash import Calls, flash_kernel
 from tests.helpers import DEVICE, KINDS, close, logits, tiny, tokens
 from tests.models.test_generation import generate, same

@@ -170,7 +170,7 @@ def test_the_probe_refuses_a_family_that_leaks_or_finishes_its_logits_otherwise(
 
 @pytest.mark.slow
 def test_an_export_is_extended_in_transformers_4_too(tmp_path):
-    from hf_longctx.checkpoints.rewrite import rewrite
+    from hf_longctx.checkpoints.exporting.rewrite import rewrite
     from tests.helpers import ROOT
 
     if not (older := ROOT / ".venv" / "v4").is_dir():

@@ -13,7 +13,7 @@ import hf_longctx as lc
 from benchmarks.families import LONG, plain
 from benchmarks.small_families import small_model
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.answer import complete, question_prompt
+from hf_longctx.inference.answer import complete, question_prompt
 from tests.helpers import close, logits, tokenizer
 
 

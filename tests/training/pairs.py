@@ -12,9 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import hf_longctx as lc
 from benchmarks.small_families import small_model
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.training.dpo_trainer import dpo_arguments, dpo_trainer
-from hf_longctx.training.lora import lora_config
-from hf_longctx.training.recipe import Recipe, Stage
+from hf_longctx.training.edits.lora import lora_config
+from hf_longctx.training.engine.dpo_trainer import dpo_arguments, dpo_trainer
+from hf_longctx.training.recipe.fields import Recipe, Stage
 from tests.helpers import tiny, tokenizer, tokens
 
 _LENGTHS = [(41, 6, 2), (1, 5, 7), (29, 1, 12), (12, 3, 3)]  # the third pair's answers end on either side of 32

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import hf_longctx as lc
-from hf_longctx.training import arguments, resume
-from hf_longctx.training.settings import read_settings
+from hf_longctx.training.engine import arguments
+from hf_longctx.training.recipe import resume
+from hf_longctx.training.recipe.settings import read_settings
 from tests.helpers import DEVICE, tiny, tokens
 
 HAS_BF16 = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8
@@ -51,7 +52,7 @@ def test_a_step_runs_in_the_precision_chosen_and_keeps_float32_weights(given, ha
 @pytest.mark.parametrize("default", [False, True])
 def test_dpo_has_the_same_default(default, tmp_path, monkeypatch):
     pytest.importorskip("trl")
-    from hf_longctx.training.dpo_trainer import dpo_arguments
+    from hf_longctx.training.engine.dpo_trainer import dpo_arguments
 
     monkeypatch.setattr(arguments, "default_bf16", lambda _: default)
     flags = f"--model m --data d --objective dpo --use_cpu --output_dir {tmp_path}"

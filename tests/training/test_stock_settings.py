@@ -11,9 +11,9 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 import hf_longctx as lc
 from hf_longctx.compat import fingerprint_of
-from hf_longctx.training.arguments import refuse_for_our_models
-from hf_longctx.training.resume import check_folder, claim_folder, last_whole_checkpoint
-from hf_longctx.training.settings import read_settings
+from hf_longctx.training.engine.arguments import refuse_for_our_models
+from hf_longctx.training.recipe.resume import check_folder, claim_folder, last_whole_checkpoint
+from hf_longctx.training.recipe.settings import read_settings
 from tests.helpers import close, logits, stock, tiny, tokenizer, tokens
 
 DOCUMENTS = [tokens(n, seed=n) for n in (4, 16)]

@@ -12,8 +12,8 @@ from typing import Literal, TypedDict
 
 from huggingface_hub import hf_hub_download
 
-from hf_longctx.data.read import parse_json, read_file, read_text
-from hf_longctx.data.turns import as_list, as_text, fields_of
+from hf_longctx.data.chats.turns import as_list, as_text, fields_of
+from hf_longctx.data.reading.read import parse_json, read_file, read_text
 from hf_longctx.evaluation.longbench import metrics
 from hf_longctx.evaluation.longbench.tasks import TASKS, task_names
 from hf_longctx.messages import InputError, check_known, logger

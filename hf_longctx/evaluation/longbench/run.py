@@ -11,11 +11,11 @@ from typing import NotRequired, TypedDict
 
 from tqdm.auto import tqdm
 
-from hf_longctx.evaluation.baselines import STRATEGIES, Question
 from hf_longctx.evaluation.longbench.metrics import chinese_tokenizer
 from hf_longctx.evaluation.longbench.records import Record, Records, check_prompts, read_tasks
 from hf_longctx.evaluation.longbench.tasks import TASKS
-from hf_longctx.evaluation.reader import LONGEST, DataNames, Reader, Report, UnreadError, report_header
+from hf_longctx.inference.baselines import STRATEGIES, Question
+from hf_longctx.inference.reader import LONGEST, DataNames, Reader, Report, UnreadError, report_header
 from hf_longctx.messages import InputError, check_known, logger
 
 

@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput
 from hf_longctx.compat import CACHE, CACHE_NAMES
 from hf_longctx.messages import InputError
 from hf_longctx.models.causal_lm import next_labels
-from hf_longctx.models.offload import Offloading
+from hf_longctx.models.memory.offload import Offloading
 from hf_longctx.models.publishing import Publishing
 from hf_longctx.models.stock import attention, rotary
 from hf_longctx.models.stock.config import StockConfig, adopt_config, needs_our_backbone

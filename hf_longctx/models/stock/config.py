@@ -82,13 +82,13 @@ def full_attention_rope(parameters: Fields) -> Fields:
 
 
 def refusal(model_type: object, cause: str) -> UnsupportedError:
-    return UnsupportedError(f"The architecture {model_type!r} is not supported: {cause}. See docs/families.md.")
+    return UnsupportedError(f"The architecture {model_type!r} is not supported: {cause}. See docs/reference/families.md.")
 
 
 def needs_our_backbone(feature: str, config: StockConfig) -> InputError:
     return InputError(
         f"{feature} needs hf_longctx's own backbone, and {config.model_type} runs as its stock class. "
-        "docs/families.md lists what works with it."
+        "docs/reference/families.md lists what works with it."
     )
 
 

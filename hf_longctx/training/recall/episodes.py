@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_longctx.layers.attention import Attention
+from hf_longctx.layers.mixers.attention import Attention
 from hf_longctx.training.recall.facts import Pair
 from hf_longctx.training.recall.matching import far_bias
 from hf_longctx.training.recall.reading import SLOT, read, sample_keys, stretched

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from hf_longctx.layers.attention import Attention
+from hf_longctx.layers.mixers.attention import Attention
 from hf_longctx.ops.attention.op import attention
 from hf_longctx.segments import read_layout
 from hf_longctx.training.recall.mixing import LayerMixing, unmixed

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from hf_longctx.layers.attention import Attention
-from hf_longctx.layers.conv import CausalConv
+from hf_longctx.layers.mixers.attention import Attention
+from hf_longctx.layers.mixers.conv import CausalConv
 from hf_longctx.layers.norm import Norm
 
 # Adam moves every parameter by about the learning rate. A matrix has a row of them for each feature, and a gain one.

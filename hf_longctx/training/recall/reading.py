@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from hf_longctx.layers.attention import Attention
+from hf_longctx.layers.mixers.attention import Attention
 from hf_longctx.layers.rope import Frequencies, Rotation, rotation_by
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hf_longctx.evaluation.haystack import plant
+from hf_longctx.data.synthesis.planting import plant
 from hf_longctx.training.recall.facts import FactMaker, Pair
 from hf_longctx.training.recall.text import Texts
 

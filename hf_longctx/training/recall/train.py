@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.losses import evaluating
+from hf_longctx.inference.losses import evaluating
 from hf_longctx.messages import InputError, logger, say_once
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.losses import evaluating
+from hf_longctx.inference.losses import evaluating
 from hf_longctx.messages import InputError, check_sizes, say_once
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
@@ -69,7 +69,7 @@ def window_layers(
     The layers are chosen by the loss of answers that lie beyond the window, in `samples` rows of `length` tokens.
     `documents` have `input_ids`, as `load_documents` gives them. The model's config changes in place, and no weight
     does. With `original_rope`, the windows get the RoPE that the weights were last trained with, and else they follow
-    the extension. docs/windows.md gives the defaults.
+    the extension. docs/guides/windows.md gives the defaults.
     """
     check_backbone(model, "window_layers")
     config = model.config

@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.haystack import plant
+from hf_longctx.data.synthesis.planting import plant
 from hf_longctx.messages import InputError
 from hf_longctx.ops.logprobs import IGNORE
 from hf_longctx.training.recall.facts import FactMaker

@@ -8,10 +8,10 @@ from hf_longctx.checkpoints.output import save
 from hf_longctx.messages import check_known, logger
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import Fields, set_extension
-from hf_longctx.training.lengths import read_length
-from hf_longctx.training.recipe import Recipe
-from hf_longctx.training.stage import StagePlan, StageReport
-from hf_longctx.training.stage_data import StageData, texts_of
+from hf_longctx.training.recipe.fields import Recipe
+from hf_longctx.training.recipe.lengths import read_length
+from hf_longctx.training.recipe.stage import StagePlan, StageReport
+from hf_longctx.training.recipe.stage_data import StageData, texts_of
 from hf_longctx.training.windowing.choose import plan_windows, window_layers
 
 _PARAMETERS = ("keep", "window", "sinks", "original_rope", "length", "samples")

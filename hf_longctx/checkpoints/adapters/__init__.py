@@ -1,0 +1,1 @@
+"""Saves, opens and merges peft adapters."""

@@ -1,0 +1,1 @@
+"""Writes checkpoints that other programs read."""

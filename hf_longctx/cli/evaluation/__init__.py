@@ -1,0 +1,1 @@
+"""`hf-longctx eval`."""

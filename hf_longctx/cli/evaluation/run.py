@@ -1,0 +1,130 @@
+"""The options, the run's folder and the output that all commands which measure a model share."""
+
+import functools
+import hashlib
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from transformers import PreTrainedTokenizerBase
+
+from hf_longctx.checkpoints.load import read_config
+from hf_longctx.cli import common
+from hf_longctx.data.corpus import load_corpus
+from hf_longctx.data.reading.sources import as_source
+from hf_longctx.evaluation.reports import files as reports
+from hf_longctx.evaluation.retrieval import check_grid
+from hf_longctx.hub.tokenizer import load_tokenizer
+from hf_longctx.inference.reader import Reader, Report, tokenizer_for
+from hf_longctx.messages import InputError, logger
+from hf_longctx.models.extension import extend_context
+from hf_longctx.training.recipe.lengths import read_length
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+@dataclass
+class EvalRun:
+    model: Annotated[str, typer.Argument(help="Any causal model or adapter: a Hub id or a folder.", show_default=False)]
+    output: Annotated[Path | None, typer.Option(help="A folder for the results. Default: one in runs/eval.")] = None
+    name: Annotated[str | None, typer.Option(help="Of the model, in tables and plots.")] = None
+    max_length: Annotated[int | None, common.length_option("Extend the context to this first.", least=0)] = None
+    method: common.MethodOption = "yarn"
+    param: common.ParamOption = None
+    chat: Annotated[bool | None, typer.Option(help="Ask through the chat template. Default: if there is one.")] = None
+    template_arg: common.TemplateArgOption = None
+    revision: Annotated[str | None, typer.Option(help="A branch, a tag or a commit on the Hub.")] = None
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False
+    device: common.DeviceOption = None
+    tokenizer: common.TokenizerOption = None
+    dtype: common.DtypeOption = "auto"
+    as_json: common.JsonFlag = False
+    folder: Path = field(init=False)
+    predictions: Path = field(init=False)  # a temporary folder, whose files are saved with the report
+    exit_status: int = field(init=False, default=0)  # of the command, once its report is saved and shown
+
+    @functools.cached_property
+    def vocabulary(self) -> PreTrainedTokenizerBase:
+        found = load_tokenizer(self.tokenizer) if self.tokenizer else tokenizer_for(self.model, self.revision)
+        return common.with_template_arguments(found, self.template_arg)
+
+    def check(self) -> dict[str, Any] | None:
+        """Refuse a missing tokenizer or a bad extension without loading weights, and return the extension."""
+        if extension := common.extension(self.max_length or None, self.method, self.param) or None:
+            extend_context(read_config(self.model, {"revision": self.revision})[1], **extension)
+        _ = self.vocabulary
+        return extension
+
+    def load(self) -> Reader:
+        extension = self.check()
+        place = common.pick_device(self.device)
+        options: dict[str, Any] = {"device_map": place, "journal": self.folder / reports.JOURNAL}
+        options |= {name: getattr(self, name) for name in ("chat", "name", "revision", "trust_remote_code")}
+        # Most CPUs are faster in float32 than in the checkpoint's half precision.
+        options["dtype"] = "float32" if self.dtype == "auto" and place.type == "cpu" else self.dtype
+        reader = Reader.load(self.model, tokenizer=self.vocabulary, extension=extension, **options)
+        logger.info(f"Results are saved in {self.folder} as they come. The same command goes on from there.")
+        return reader
+
+
+def measuring(measure: Callable[..., Report], display: Callable[..., None] | None = None) -> Callable[..., None]:
+    """Make a command of a function that takes an `EvalRun` and options of its own, and returns a report."""
+
+    @functools.wraps(measure)
+    def command(run: EvalRun, **options: object) -> None:
+        # Unset, template_arg is left out, so that folders that were named without it are found again.
+        settings = {key: value for key, value in (vars(run) | options).items() if key != "template_arg" or value}
+        digest = hashlib.sha256(repr(sorted((settings | {"as_json": None}).items())).encode()).hexdigest()
+        run.folder = run.output or Path(
+            "runs", "eval", f"{Path(run.model).resolve().name}-{measure.__name__}-{digest[:8]}"
+        )
+        reports.check_run_folder(run.folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            run.predictions = Path(scratch, "predictions")
+            save = functools.partial(reports.save_report, folder=run.folder, predictions=run.predictions)
+            common.report(lambda: save(measure(run, **options)), display or show, run.as_json)
+        if run.exit_status:
+            raise typer.Exit(run.exit_status)
+
+    return common.with_options(EvalRun)(command)
+
+
+def show(*results: Report) -> None:
+    table = reports.table(results)
+    common.print_table(table.title, table.header, table.rows)
+    for note in table.notes:
+        print(note)
+
+
+def documents(
+    paths: list[str], tokenizer: PreTrainedTokenizerBase, columns: list[str] | None = None, limit: int | None = None
+) -> "Dataset":
+    """Read the documents of all the sources into one data set, with at most `limit` from each."""
+    import datasets
+
+    sources = [as_source(path, common.assignments(columns)).open() for path in paths]
+    parts = [load_corpus(source, tokenizer, "sft", skip=False).documents for source in sources]
+    parts = [part.take(min(limit or len(part), len(part))) for part in parts]
+    return datasets.concatenate_datasets(parts).with_format("numpy")  # as lists, a token would take 80 bytes
+
+
+def items(text: str) -> list[str]:
+    return re.findall(r"[^\s,;]+", text)
+
+
+def lengths(text: str, run: EvalRun) -> list[int]:
+    sizes = [read_length(item, run.model, run.revision) for item in items(text)]
+    check_grid(sizes)
+    return sizes
+
+
+def depths(text: str) -> list[float]:
+    try:
+        return [float(item.removesuffix("%")) / (100 if item.endswith("%") else 1) for item in items(text)]
+    except ValueError:
+        raise InputError(f"--depths takes numbers, such as 0,0.5,1, not {text!r}.") from None

@@ -1,0 +1,1 @@
+"""Renders conversations with a chat template, and finds their answers."""

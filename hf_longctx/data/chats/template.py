@@ -1,0 +1,241 @@
+"""Renders a conversation with the tokenizer's chat template, and finds the place of each answer in the text."""
+
+import json
+import os
+import re
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from hf_longctx.data.chats.inline_results import SLOT, InlineResults, Span
+from hf_longctx.data.chats.omissions import KINDS, missing_kinds, teaches_results
+from hf_longctx.data.chats.turns import ToolCall, Turn
+from hf_longctx.data.shapes import Chat
+from hf_longctx.messages import InputError
+
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {"properties": {}}}}
+
+
+class Template:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, control: re.Pattern[str], notes: set[str]) -> None:
+        """Learn the template's habits by rendering a few short chats.
+
+        `control` matches the control tokens; `Encoder` has hidden their spellings in users' text by then.
+        Whatever a chat loses or has changed on its way is added to `notes`.
+        """
+        if not tokenizer.chat_template:
+            raise InputError(
+                "the tokenizer has no chat template, which chats need. Name one that has, with --tokenizer."
+            )
+        self.tokenizer, self.control, self.notes = tokenizer, control, notes
+        probe = Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}])
+        tail = self._render(probe)[0].rpartition(SLOT)[2]
+        self.closing = tail[: found.end()] if (found := control.search(tail)) else tail  # what ends an answer
+        call = ToolCall(id="a" * 9, type="function", function={"name": "called", "arguments": {}})
+        calling = probe.turns[1] | {"tool_calls": [call]}
+        shown = self._try(Chat([probe.turns[0], calling | {"content": ""}], [_TOOL]))
+        self.shows_tools, self.shows_calls = "probe" in shown, "called" in shown
+        asked, prompt = self._try(Chat(probe.turns[:1])), self._try(Chat(probe.turns[:1]), add_generation_prompt=True)
+        self.header = prompt[len(os.path.commonprefix([asked, prompt])) :]  # what a model's own text follows
+        self.after_answer = self._what_follows(probe.turns, "user")
+        self.after_call = self._what_follows([probe.turns[0], calling], "tool") or self.after_answer
+        self.inline_results = InlineResults.detect(self._try, call, control)
+
+    def _try(self, chat: Chat, **options: object) -> str:
+        """The rendered text, or nothing if the template refuses the chat."""
+        try:
+            return self._render(chat, **options)[0]
+        except InputError:
+            return ""
+
+    def _what_follows(self, turns: list[Turn], role: str) -> str:
+        """The control token that opens the next turn. Some templates have no other end for an answer."""
+        ending = self._try(Chat(turns)).rpartition(SLOT)[2]
+        longer = self._try(Chat([*turns, {"role": role, "content": "?"}])).rpartition(SLOT)[2]
+        return self._control_at(longer, len(ending)) if longer.startswith(ending) else ""
+
+    def _control_at(self, text: str, position: int) -> str:
+        """The control token that comes next, with any blanks before it, or nothing."""
+        found = self.control.search(text, position)
+        return text[position : found.end()] if found and not text[position : found.start()].strip() else ""
+
+    def stop_tokens(self) -> list[str]:
+        """The control tokens that end an answer: its own end if it has one, and else those that open the next turn."""
+        return self.control.findall(self.closing) or self.control.findall(self.after_answer + self.after_call)
+
+    def prompt(self, chat: Chat) -> str:
+        return self._render(chat, add_generation_prompt=True)[0]
+
+    def write(self, original: Chat) -> tuple[str, list[Span]]:
+        """The text, and the span of each answer that is to be imitated, its end-of-turn token included."""
+        chat, text, spans = self._render_whole(original)
+        if self.inline_results and any(turn["role"] == "tool" for turn in chat.turns):
+            around_results = self.inline_results.taught(chat, text)
+            if around_results is not None:
+                return text, around_results
+        answers = [turn for turn in chat.turns if turn["role"] == "assistant"]
+        if _marks_hold(text, spans, answers):  # the template's own generation marks, which may stop short
+            spans = [self._with_closing(text, *span) for span in spans]
+        else:
+            spans = self._from_their_headers(text, self._locate(chat, text, answers))
+        taught = []
+        for (begin, end), answer in zip(spans, answers):
+            if not answer.get("weight", 1):
+                continue
+            if not self._ends_in_control(text[begin:end]):
+                if answer is chat.turns[-1] and not text[end:].strip():
+                    text += self.after_call if "tool_calls" in answer else self.after_answer
+                end += len(self._control_at(text, end))
+            if not self._ends_in_control(text[begin:end]):
+                self.notes.add(
+                    "the chat template ends an answer with no control token, so a model may not learn to stop"
+                )
+            taught.append((begin, end))
+        if teaches_results(chat, [text[begin:end] for begin, end in taught]):
+            self.notes.add("the chat template writes tool results inside an answer, so they are labels")
+        return text, taught
+
+    def _render_whole(self, original: Chat) -> tuple[Chat, str, list[Span]]:
+        """Render the chat, in a form of which the template drops as little as it can. Also returns that form."""
+        chat = self._spell_out_tools(original)
+        try:
+            text, spans = self._render(chat)
+        except InputError:
+            chat = _alternating(chat)
+            text, spans = self._render(chat)
+            self.notes.add("the chat template refuses the roles, so neighbouring turns of one side are joined")
+        missing = missing_kinds(original, text)
+        for role in ("system", "tool"):
+            if KINDS[role] in missing:
+                moved = _as_the_users(chat, role)
+                if (still := missing_kinds(original, self._try(moved))) < missing:
+                    chat, missing, (text, spans) = moved, still, self._render(moved)
+                    self.notes.add(f"the chat template does not show {KINDS[role]}, so the user's turn holds it")
+        self.notes.update(f"the chat template leaves out some {kind}" for kind in missing)
+        return chat, text, spans
+
+    def _ends_in_control(self, answer: str) -> bool:
+        answer = answer.rstrip()
+        return any(found.end() == len(answer) for found in self.control.finditer(answer))
+
+    def _from_their_headers(self, text: str, spans: list[Span]) -> list[Span]:
+        """Widen each span back to its header. A model writes all that follows its prompt, such as an empty <think>."""
+        if not self.control.search(self.header):  # then a question could spell it
+            return spans
+        widened, earliest = [], 0
+        for begin, end in spans:
+            at = text.rfind(self.header, earliest, begin)
+            widened.append((begin if at < 0 else at + len(self.header), end))
+            earliest = end
+        return widened
+
+    def _with_closing(self, text: str, begin: int, end: int) -> Span:
+        closes_later = self.closing.strip() not in text[begin:end] and text.startswith(self.closing, end)
+        return begin, end + len(self.closing) if closes_later else end
+
+    def _render(self, chat: Chat, **options: object) -> tuple[str, list[Span]]:
+        source = self.tokenizer.get_chat_template(tools=chat.tools)
+        marked = bool(re.search(r"\{%-?\s*generation\s*-?%\}", source))
+        options |= self.tokenizer.special_tokens_map | {"chat_template": source, "return_assistant_tokens_mask": marked}
+        try:
+            texts, marks = render_jinja_template([chat.turns], chat.tools, **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template refuses this chat: {error}") from None
+        return texts[0], marks[0] if marked else []
+
+    def _locate(self, chat: Chat, text: str, answers: list[Turn]) -> list[Span]:
+        """Write the chat again with a slot for each answer. The answers lie between the frames around the slots.
+
+        Prefixes of the chat are the last resort: templates move the system prompt, and treat the last turn differently.
+        """
+        turns = [Turn(role="assistant", content=SLOT) if t["role"] == "assistant" else t for t in chat.turns]
+        first, *frames = self._try(Chat(turns, chat.tools)).split(SLOT)
+        spans, begin = [], len(os.path.commonprefix([first, text]))
+        for number, (frame, answer) in enumerate(zip(frames, answers), 1):
+            rest = frame.removeprefix(self.closing)
+            # Past its last control token, a frame may depend on the answer that follows.
+            anchor = rest[: max((found.end() for found in self.control.finditer(rest)), default=len(rest.rstrip()))]
+            earliest = begin + len(answer["content"]) if text.startswith(answer["content"], begin) else begin
+            if number == len(frames) and text.endswith(rest):
+                end = len(text) - len(rest)
+            elif anchor:
+                end = text.find(anchor, earliest)
+            elif (end := text.find(frame, earliest)) >= 0:
+                end += len(frame) - len(rest)
+            if end < begin:
+                break
+            spans.append((begin, end))
+            begin = end + len(os.path.commonprefix([rest, text[end : end + len(rest)]]))
+        return spans if len(spans) == len(frames) == len(answers) else self._locate_by_prefixes(chat, text)
+
+    def _locate_by_prefixes(self, chat: Chat, text: str) -> list[Span]:
+        spans = []
+        for index, turn in enumerate(chat.turns):
+            if turn["role"] == "assistant":
+                before = self._try(Chat(chat.turns[:index], chat.tools), add_generation_prompt=True)
+                after = self._try(Chat(chat.turns[: index + 1], chat.tools))
+                if not (before and len(before) < len(after) and after.startswith(before) and text.startswith(after)):
+                    raise InputError(
+                        "the answers cannot be found in what the chat template writes. Give it generation marks."
+                    )
+                spans.append((len(before), len(after)))
+        return spans
+
+    def _spell_out_tools(self, chat: Chat) -> Chat:
+        """Write tools and calls as JSON text if the template would drop them, and so teach empty answers."""
+        turns, tools = list(chat.turns), chat.tools
+        for index, turn in enumerate(turns):
+            if "tool_calls" in turn and not self.shows_calls:
+                self.notes.add("the chat template shows no tool calls, so they are written into the answers as JSON")
+                calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in turn["tool_calls"]]
+                turns[index] = turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
+                del turns[index]["tool_calls"]
+        if tools and not self.shows_tools:
+            self.notes.add("the chat template shows no tools, so they are written into the system turn as JSON")
+            system = [turns.pop(0)["content"]] if turns and turns[0]["role"] == "system" else []
+            listing = f"<tools>{_json([tool['function'] for tool in tools])}</tools>"
+            turns, tools = [{"role": "system", "content": "\n\n".join([*system, listing])}, *turns], None
+        return Chat(turns, tools)
+
+
+def _marks_hold(text: str, spans: list[Span], answers: list[Turn]) -> bool:
+    """Whether generation marks enclose every piece of the answers that the text has."""
+    if len(spans) != len(answers):
+        return False
+    alone = [Chat([answer]) for answer in answers]
+    for chat, (begin, end) in zip(alone, spans):
+        if (outside := missing_kinds(chat, text[begin:end])) and outside - missing_kinds(chat, text):
+            return False
+    return True
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _as_the_users(chat: Chat, role: str) -> Chat:
+    """Give the turns of a role to the user, joined to any of the user's own beside them."""
+    turns: list[Turn] = []
+    for turn in chat.turns:
+        turn = {"role": "user", "content": turn["content"]} if turn["role"] == role else turn
+        if turns and turn["role"] == turns[-1]["role"] == "user":
+            turn = turn | {"content": f"{turns.pop()['content']}\n\n{turn['content']}"}
+        turns.append(turn)
+    return Chat(turns, chat.tools)
+
+
+def _alternating(chat: Chat) -> Chat:
+    """Join neighbouring turns of one side, for a template that takes only a user and an assistant by turns."""
+    turns: list[Turn] = [{"role": "user", "content": ""}]
+    for turn in chat.turns:
+        last = turns[-1]
+        if (turn["role"] == "assistant") != (last["role"] == "assistant"):
+            turns.append(turn | {"role": "assistant" if last["role"] == "user" else "user"})
+            continue
+        last["content"] = "\n\n".join(filter(None, [last["content"], turn["content"]]))
+        if "tool_calls" in turn:
+            last["tool_calls"] = last.get("tool_calls", []) + turn["tool_calls"]
+        if "weight" in turn:
+            last["weight"] = 0
+    return Chat(turns, chat.tools)

@@ -1,0 +1,315 @@
+"""Reads the records of a file, each with its place in the file.
+
+A faulty record is yielded as an `InputError`, so that it can be skipped. A fault that hides the rest is raised.
+"""
+
+import csv
+import gzip
+import itertools
+import json
+import re
+import sysconfig
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from hf_longctx.data.reading import documents
+from hf_longctx.messages import InputError, say_once
+
+Record = tuple[str, Any]
+
+MOST_CHARACTERS = 64 << 20  # in a record
+MOST_NESTING = 64
+_MOST_HELD = 1 << 30  # JSON, PDF, Word and HTML files are held whole
+
+LANGUAGE_REFERENCE = Path(sysconfig.get_path("stdlib"), "pydoc_data", "topics.py")
+_NOT_TEXT = (".arrow", ".zip", ".bz2", ".xz", ".zst", ".tar", ".doc", ".xlsx", ".epub")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"|""')
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
+_TOO_LONG = f"longer than the limit of {MOST_CHARACTERS:,} characters for one record."
+_TOO_DEEP = f"nested deeper than the limit of {MOST_NESTING} levels."
+
+
+class NotedText(dict[str, str]):
+    """The record of a text, with a note on what its file held beside it."""
+
+    def __init__(self, text: str, note: str) -> None:
+        super().__init__(text=text)
+        self.note = note
+
+
+def kind_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def readable_kinds() -> list[str]:
+    """Return the suffixes of the files that are read in a folder."""
+    return [kind for kind in READERS if kind not in documents.KINDS or documents.versions()]
+
+
+def read_file(path: Path) -> Iterator[Record]:
+    """Read a file by its suffix. A file of an unknown kind, such as source code, is one text."""
+    if path == LANGUAGE_REFERENCE:
+        from pydoc_data.topics import topics
+
+        yield str(path), {"text": "\n\n".join(topics.values())}
+        return
+    if kind_of(path) in _NOT_TEXT:
+        raise InputError(f"{path}: {kind_of(path)} files are not supported. Give one of {', '.join(READERS)}.")
+    try:
+        yield from READERS.get(kind_of(path), _text)(path)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file: {error}.") from None
+
+
+def read_text(path: Path, convert: bool = False) -> str:
+    """Return a whole file as text, with any line ends as newlines. With `convert`, it may be PDF, Word or HTML."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    return text_of(next(_document(path) if convert and kind_of(path) in documents.KINDS else _text(path)))
+
+
+def text_of(record: Record) -> str:
+    """Return the text of a file's only record, or raise its fault."""
+    where, value = record
+    if isinstance(value, InputError):
+        raise InputError(f"{where}: {value}")
+    if isinstance(value, NotedText) and value.note:
+        say_once(f"{where}: {value.note}.")
+    return value["text"]
+
+
+def _open(path: Path) -> TextIO:
+    """Open a text file. Bytes that are not UTF-8 come through as surrogates, so that their line can be named."""
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _encoding_fault(text: str, path: Path, first_line: int = 1) -> Record | None:
+    found = None if text.isascii() else _UNDECODED.search(text)
+    at = found.start() if found else text.find("\0")
+    if at < 0:
+        return None
+    line, byte = first_line + text.count("\n", 0, at), ord(text[at]) & 0xFF
+    cause = f"byte {byte:#04x}" if byte else "a NUL byte, as in UTF-16 or a binary file"
+    return f"{path}, line {line}", InputError(f"not UTF-8 text ({cause}). Save the file as UTF-8.")
+
+
+def _stop_at(fault: Record | None) -> None:
+    if fault:
+        raise InputError(f"{fault[0]}: {fault[1]}")
+
+
+def _text(path: Path) -> Iterator[Record]:
+    with _open(path) as file:
+        text = file.read(MOST_CHARACTERS + 1)
+    if len(text) > MOST_CHARACTERS:
+        yield str(path), InputError(f"{_TOO_LONG} Split it into documents.")
+    else:
+        yield _encoding_fault(text, path) or (str(path), {"text": text})
+
+
+def _document(path: Path) -> Iterator[Record]:
+    kind = kind_of(path)
+    if kind not in readable_kinds():
+        if kind not in (".html", ".htm"):
+            raise InputError(f"{path}: {kind} files need another package. {documents.INSTALL}")
+        say_once(f"HTML is read with all its tags, since a package is missing. {documents.INSTALL}")
+        yield from _text(path)
+        return
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        content = file.read(_MOST_HELD + 1)
+    try:
+        if len(content) > _MOST_HELD:
+            raise InputError("larger than the limit of 1 GiB.")
+        pages = documents.pdf_pages(content) if kind == ".pdf" else [documents.markdown(content, kind)]
+    except InputError as error:
+        yield str(path), error
+        return
+    text, blank = "\n\n".join(filter(None, pages)), pages.count("")
+    note = f"{blank:,} pages of {path.name} hold no text, and may be scans" if blank else ""
+    note = note if text else f"{path.name} holds no text"
+    yield str(path), InputError(_TOO_LONG) if len(text) > MOST_CHARACTERS else NotedText(text, note)
+
+
+def read_repository(root: Path, files: Iterable[Path]) -> Record:
+    """Join text files into one document, in which each follows its path. Other files are counted."""
+    parts, others, size = [], [], 0
+    for path in files:
+        name = path.relative_to(root).as_posix()
+        try:
+            parts.append(f"==> {name} <==\n{read_text(path).rstrip()}\n")
+        except (InputError, gzip.BadGzipFile, EOFError, zlib.error):
+            others.append(name)
+            continue
+        if (size := size + len(parts[-1]) + 1) > MOST_CHARACTERS:
+            return str(root), InputError(f"{_TOO_LONG} Give its folders one by one.")
+    note = (
+        f"{len(others):,} files are left out, being too long or not UTF-8 text, such as {others[0]}" if others else ""
+    )
+    return str(root), NotedText("\n".join(parts), note)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with _open(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
+            if len(line) > MOST_CHARACTERS:
+                raise InputError(f"{path}, line {number}: {_TOO_LONG}")
+            yield line
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise InputError(f"not valid JSON ({getattr(error, 'msg', error)}).") from None
+    if fault := _limit_fault(value, text):
+        raise fault
+    return value
+
+
+def _limit_fault(value: object, text: str) -> InputError | None:
+    if len(text) > MOST_CHARACTERS:
+        return InputError(_TOO_LONG)
+    if text.count("[") + text.count("{") > MOST_NESTING:
+        level = [value]
+        for _ in range(MOST_NESTING):
+            level = [v for x in level if isinstance(x, dict | list) for v in (x.values() if isinstance(x, dict) else x)]
+        if any(isinstance(x, dict | list) for x in level):
+            return InputError(_TOO_DEEP)
+    return None
+
+
+def _json_lines(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(_lines(path), 1):
+        if line := line.lstrip("\ufeff").strip():  # files joined end to end keep their BOMs
+            yield _encoding_fault(line, path, number) or (f"{path}, line {number}", _json_line(line))
+
+
+def _json_line(line: str) -> object:
+    if line in ("[", "{", "[{"):
+        return InputError("not valid JSON, as a line alone. If this is indented JSON, name the file .json.")
+    try:
+        return parse_json(line)
+    except InputError as error:
+        return error
+
+
+def _json(path: Path) -> Iterator[Record]:
+    """Read an array of records, or records one after another. They are decoded one by one, to know their lines."""
+    with _open(path) as file:
+        text = file.read(_MOST_HELD + 1)
+    if len(text) > _MOST_HELD:
+        raise InputError(f"{path} is longer than the limit of {_MOST_HELD:,} characters for JSON. Save it as JSONL.")
+    _stop_at(_encoding_fault(text, path))
+
+    def after(position: int, mark: str = "") -> int:
+        """Past any blanks, and `mark` if it is next."""
+        position = found.start() if (found := _NOT_BLANK.search(text, position)) else len(text)
+        return after(position + 1) if mark and text.startswith(mark, position) else position
+
+    in_array = text.startswith("[", after(0))
+    at, counted, line, decoder = after(0, "["), 0, 1, json.JSONDecoder()
+    while at < len(text) and not (in_array and text[at] == "]"):
+        counted, line = at, line + text.count("\n", counted, at)
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except RecursionError:
+            raise InputError(f"{path}, line {line}: {_TOO_DEEP}") from None
+        except ValueError as error:
+            place, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
+            raise InputError(f"{path}, line {place}: not valid JSON ({cause}).") from None
+        yield f"{path}, line {line}", _limit_fault(value, text[at:end]) or value
+        at = after(end, ",")
+    if in_array and (at == len(text) or after(at, "]") < len(text)):
+        cause = "the array is not closed" if at == len(text) else "text follows the array"
+        raise InputError(f"{path}, line {line + text.count(chr(10), counted, at)}: not valid JSON ({cause}).")
+
+
+def _table(path: Path) -> Iterator[Record]:
+    """Read a CSV or TSV file. Its header line names the columns and shows the separator."""
+    lines, skipped, separator = _lines(path), 0, None
+    for header in lines:
+        if hint := re.fullmatch(r"sep=(.)\n", header):  # as Excel reads it
+            separator = hint[1]
+        elif header.strip():
+            break
+        skipped += 1
+    else:
+        return
+    _stop_at(_encoding_fault(header, path, skipped + 1))
+    separator = separator or max("\t,;|" if kind_of(path) == ".tsv" else ",;\t|", key=re.sub('".*?"', "", header).count)
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    spaced = 0 < header.count(separator) == header.count(f"{separator} ")  # else a cell's first space is text
+    is_plain = separator == "\t" and _quotes_are_text(header, itertools.islice(_lines(path), skipped + 1, None))
+    quote, everything = None if is_plain else '"', itertools.chain([header], lines)
+    rows = csv.reader(everything, delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True)
+    line = skipped + 1
+    try:
+        names = next(rows)
+        if repeated := [name for name in names if name.strip() and names.count(name) > 1]:
+            raise InputError(f"{path}, line {line}: the column {repeated[0]!r} is there twice.")
+        line = skipped + rows.line_num + 1
+        for cells in rows:
+            where, text = f"{path}, line {line}", "".join(cells)
+            if text.strip() and (len(cells) < len([n for n in names if n.strip()]) or "".join(cells[len(names) :])):
+                fault = f"{len(cells)} cells under {len(names)} columns. Quote any cell that holds {separator!r}."
+                yield where, InputError(fault)
+            elif text.strip():
+                yield _encoding_fault(text, path, line) or (where, dict(zip(names, cells)))
+            line = skipped + rows.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: not valid CSV ({error}).") from None
+
+
+def _quotes_are_text(header: str, lines: Iterator[str]) -> bool:
+    """Whether a table with tabs is plain, as `paste` writes it, and not quoted, as pandas and Excel write it.
+
+    In a plain one, every line is a whole record, and some cell begins with a quotation mark that no writer put there:
+    they quote a cell without a tab or a line end only if it holds a quotation mark, which they double.
+    """
+    tabs, stray = header.count("\t"), False
+    if not tabs or header.startswith('"'):
+        return False
+    for line in lines:
+        if line.strip() and line.count("\t") != tabs:
+            return False
+        stray = stray or any(
+            cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in line.rstrip("\n").split("\t")
+        )
+    return stray
+
+
+def _parquet(path: Path) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        rows = (without_fillers(row) for batch in pq.ParquetFile(path).iter_batches(64) for row in batch.to_pylist())
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def without_fillers(value: object, is_row: bool = True) -> object:
+    """Drop the nulls inside a row's objects. Arrow gives every object the keys of all the others in its column."""
+    if isinstance(value, dict):
+        return {key: without_fillers(part, False) for key, part in value.items() if is_row or part is not None}
+    if isinstance(value, list) and any(isinstance(part, dict | list) for part in value):
+        return [without_fillers(part, False) for part in value]
+    return value
+
+
+READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), _text),
+    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
+    **dict.fromkeys((".csv", ".tsv"), _table),
+    **dict.fromkeys(documents.KINDS, _document),
+    ".json": _json,
+    ".parquet": _parquet,
+}

@@ -1,0 +1,1 @@
+"""Makes long samples from short ones, and from documents."""

@@ -1,0 +1,85 @@
+"""The models that write questions: one on this machine, or one behind a server with OpenAI's API."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from hf_longctx.messages import InputError
+from hf_longctx.outputs.journal import Journal
+
+MOST_TOKENS = 256  # in a reply
+_RETRIES = 10  # the client waits about a minute in all, or as long as the server asks
+_MOST_FAILURES = 8  # in a row. A server may fail on some passages, but then it fails on all.
+_GO_ON = "The replies so far are kept, and the same command goes on from there."
+
+
+class _NoReplyError(Exception):
+    """One request came to nothing. It is not kept in the journal, so a later run makes it again."""
+
+
+class ServerWriter:
+    """The model `name` of the server at `url`. `fields` are added to each request, and None removes one."""
+
+    def __init__(self, url: str, name: str, journal: Path, fields: Mapping[str, object], workers: int = 1) -> None:
+        try:
+            import openai
+        except ModuleNotFoundError:
+            raise InputError('A writer behind a server needs the server extra: pip install ".[server]"') from None
+        if not _is_address(url):  # without one, the client would choose a server itself
+            raise InputError(f"--server takes an address such as http://HOST:PORT/v1, not {url!r}.")
+        self.url, self.name, self.workers, self._failures = url, name, workers, 0
+        fields = {"temperature": 0, "max_tokens": MOST_TOKENS, **fields}
+        self._fields = {key: value for key, value in fields.items() if value is not None}
+        key = os.environ.get("OPENAI_API_KEY") or "none"
+        self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=_RETRIES)
+        try:  # so that a wrong address is told at once, and not after all the retries
+            self._client.with_options(max_retries=0).models.with_raw_response.list()
+        except openai.APIConnectionError as error:
+            raise InputError(f"No server answers at {url}: {error.__cause__ or error}") from None
+        except openai.APIStatusError:  # not every server lists its models
+            pass
+        self._journal = Journal(journal, [name, self._fields])
+
+    def reply(self, said: list[str]) -> str:
+        try:
+            text = self._journal.get_or_compute(said, lambda: self._request(said))
+        except _NoReplyError as error:
+            self._failures += 1
+            if self._failures < _MOST_FAILURES:
+                return ""
+            raise InputError(
+                f"{_MOST_FAILURES} requests in a row to {self.url} came to nothing. The last one: {error} {_GO_ON}"
+            ) from None
+        self._failures = 0
+        return text
+
+    def _request(self, said: list[str]) -> str:
+        import openai
+
+        turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
+        try:
+            response = self._client.chat.completions.create(model=self.name, messages=turns, extra_body=self._fields)
+        except openai.APIError as error:
+            status = getattr(error, "status_code", None)
+            cause = (f"status {status}, {error.body or 'no message'}" if status else str(error))[:300].rstrip(".")
+            if status in (400, 422, 500):  # these may be owed to the passage
+                raise _NoReplyError(f"{cause}.") from None
+            raise InputError(f"The server at {self.url} failed: {cause}. {_GO_ON}") from None
+        except ValueError:
+            raise _NoReplyError("its reply was not JSON.") from None
+        try:
+            text = response.choices[0].message.content
+        except (AttributeError, IndexError, TypeError):
+            raise _NoReplyError("its reply was not a chat completion.") from None
+        if not isinstance(text, str) or not text.strip():
+            raise _NoReplyError("its reply was empty. If the model reasons first, add --request-arg max_tokens=4096.")
+        return text
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

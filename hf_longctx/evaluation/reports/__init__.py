@@ -1,0 +1,1 @@
+"""Saves reports, and shows them as tables and plots."""

@@ -1,0 +1,1 @@
+"""Has a model read a text and answer questions about it."""

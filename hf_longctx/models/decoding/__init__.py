@@ -1,0 +1,1 @@
+"""The caches, and what `generate` needs to use them."""

@@ -1,0 +1,1 @@
+"""Keeps the memory of checkpointed layers low."""

@@ -1,0 +1,1 @@
+"""Writes files whole or not at all. This package knows paths, and no model."""

@@ -1,0 +1,1 @@
+"""Reads a recipe, plans its stages and runs them."""
