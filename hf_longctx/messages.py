@@ -1,13 +1,18 @@
-"""Errors for bad input, and notices that are logged once."""
+"""Errors for bad input, notices that are logged once, and progress bars."""
 
 import difflib
 import functools
 import logging
+import sys
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import tqdm.auto
 
 logger = logging.getLogger("hf_longctx")
 
 LARGEST_SIZE = 2**31 - 1  # packed rows store their positions in 32 bits
+SECONDS_BETWEEN_LINES = 30  # of progress, in a log
 _NO_SIZES = ("seed", "limit", "rope_theta")
 
 
@@ -47,3 +52,36 @@ def check_sizes(settings: Mapping[str, object]) -> None:
     for name, value in settings.items():
         if isinstance(value, int) and value > LARGEST_SIZE and name not in _NO_SIZES:
             raise InputError(f"{name} must be at most {LARGEST_SIZE:,}, not {value:,}.")
+
+
+def draws_bars() -> bool:
+    """Whether stderr is a terminal or a notebook. Otherwise it is a log, which must hold plain lines."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def progress(items: Iterable[Any] | None = None, description: str = "", **options: Any) -> tqdm.tqdm:
+    """Show progress, with the time spent and the time left. It is used as `tqdm` is, and takes its options.
+
+    A terminal gets a bar. A log gets a plain line twice a minute, and none for work that takes less than that.
+    """
+    if draws_bars():
+        return tqdm.auto.tqdm(items, description, **options)
+    return _Lines(items, description, **options | {"leave": False, "ncols": 0})
+
+
+class _Lines(tqdm.tqdm):
+    """A progress bar that prints whole lines, and never moves the cursor."""
+
+    printed_at = 0.0  # in seconds since the start
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        elapsed = self.format_dict["elapsed"]
+        is_due = elapsed - self.printed_at >= SECONDS_BETWEEN_LINES
+        is_closing = msg == ""
+        if is_due or (is_closing and self.printed_at):
+            self.printed_at = elapsed
+            print(self, file=self.fp, flush=True)
+        return False  # there is nothing for tqdm to wipe
+
+    def clear(self, nolock: bool = False) -> None:
+        pass

@@ -1,18 +1,23 @@
 """The `hf-longctx` command. Each subcommand is a small function that calls the package and prints the result."""
 
+import contextlib
+import datetime
 import itertools
 import logging
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import datasets
+import transformers
 import typer
 from typer.core import TyperCommand
 
 from hf_longctx.cli import common, convert, data, doctor, extend, generate, plan, push, train, window
 from hf_longctx.cli.evaluation import commands as evaluate
 from hf_longctx.compat import is_disk_fault
-from hf_longctx.messages import InputError, check_sizes, logger
+from hf_longctx.messages import SECONDS_BETWEEN_LINES, InputError, check_sizes, draws_bars, logger
 
 
 class _Command(TyperCommand):
@@ -48,12 +53,38 @@ def _about() -> None:
     """Long context for Hugging Face transformers."""
 
 
-def main(arguments: list[str] | None = None) -> None:
-    handler = logging.StreamHandler()
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """Show the package's notices, and keep the bars of other libraries out of a log."""
+    with contextlib.ExitStack() as undo:
+        handler = logging.StreamHandler()
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        undo.callback(logger.removeHandler, handler)
+        for library in (transformers.logging, datasets):
+            if library.is_progress_bar_enabled() and not draws_bars():
+                library.disable_progress_bar()
+                undo.callback(library.enable_progress_bar)
+        yield
+
+
+@contextlib.contextmanager
+def _timed() -> Iterator[None]:
+    """Say how long a command took, unless it was quick or failed."""
+    start = time.monotonic()
     try:
-        app(arguments, prog_name="hf-longctx")
+        yield
+    except SystemExit as stop:  # every command ends so
+        seconds = round(time.monotonic() - start)
+        if not stop.code and seconds >= SECONDS_BETWEEN_LINES:
+            logger.info(f"Finished in {datetime.timedelta(seconds=seconds)}.")
+        raise
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with _logging_to_stderr(), _timed():
+            app(arguments, prog_name="hf-longctx")
     except Exception as error:
         is_plain = isinstance(error, InputError | OSError)
         if not is_plain and not is_disk_fault(error):
@@ -61,5 +92,3 @@ def main(arguments: list[str] | None = None) -> None:
         message = str(error) if is_plain else f"A file could not be read or written. Is the disk full? {error}"
         print("Error:", *message.split(), file=sys.stderr)
         sys.exit(1)
-    finally:
-        logger.removeHandler(handler)
