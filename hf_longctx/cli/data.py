@@ -24,6 +24,7 @@ from hf_longctx.data.reading.sources import as_source
 from hf_longctx.data.rows import Overflow, Strategy
 from hf_longctx.data.summary import Summary, summarise
 from hf_longctx.data.synthesis import samples as synthesis
+from hf_longctx.data.synthesis.client import connect
 from hf_longctx.data.synthesis.questions import Writer, WrittenQuestions, plan_contexts, write_questions
 from hf_longctx.data.synthesis.writers import ServerWriter
 from hf_longctx.hub.tokenizer import load_tokenizer
@@ -72,6 +73,7 @@ def synthesize(
     seed: int = 0,
     writer: Annotated[str | None, typer.Option(help="The chat model that writes the questions.")] = None,
     server: Annotated[str | None, typer.Option(metavar="URL", help="The writer's server. Default: run here.")] = None,
+    api_key_env: Annotated[str | None, typer.Option(metavar="NAME", help="The variable with the server's key.")] = None,
     request_arg: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Sent to the server.")] = None,
     workers: Annotated[int, typer.Option(min=1, max=256, help="Requests to the server at a time.")] = 1,
     held_out: Annotated[Path | None, typer.Option(help="A new file for the questions on a fifth of the texts.")] = None,
@@ -86,14 +88,14 @@ def synthesize(
         )
     if (form == "questions") != bool(writer) or (not writer and (held_out or server is not None)):
         raise InputError("--form questions needs a --writer, and --writer, --server and --held-out need that form.")
-    if server is None and (request_arg or workers > 1):
-        raise InputError("--request-arg and --workers need a --server.")
+    if server is None and (api_key_env or request_arg or workers > 1):
+        raise InputError("--api-key-env, --request-arg and --workers need a --server.")
     _check_outputs(output, held_out)
     opened, encoder = as_source(source, assignments(column)).open(), Encoder(load_tokenizer(tokenizer))
     if writer:
         contexts = plan_contexts(opened, encoder, length, count, held_out is not None, seed, skip)
         journal = output.with_name(f"{output.name}.replies")
-        model = _open_writer(writer, server, journal, request_arg, workers)
+        model = _open_writer(writer, server, api_key_env, journal, request_arg, workers)
         logger.info(f"The replies are saved in {journal} as they come. The same command goes on from there.")
         arguments = contexts, model, encoder, length, output, held_out, instruction
         report(lambda: write_questions(*arguments), _show_questions, as_json)
@@ -117,10 +119,12 @@ def _check_outputs(output: Path, held_out: Path | None) -> None:
         synthesis.check_new(path)
 
 
-def _open_writer(name: str, server: str | None, journal: Path, fields: list[str] | None, workers: int) -> Writer:
+def _open_writer(
+    name: str, server: str | None, api_key_env: str | None, journal: Path, fields: list[str] | None, workers: int
+) -> Writer:
     if server is not None:
         values = {key: _json_or_word(text) for key, text in assignments(fields).items()}
-        return ServerWriter(server, name, journal, values, workers)
+        return ServerWriter(connect(server, api_key_env), name, journal, values, workers)
     tokenizer, place = tokenizer_for(name), pick_device(None)
     if not tokenizer.chat_template:
         raise InputError(f"The writer must be a chat model, but {name} has no chat template.")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import threading
 from pathlib import Path
@@ -33,7 +34,6 @@ def docs(cli):
 def server(docs, monkeypatch):
     pytest.importorskip("openai")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with serving() as server:
         server.command = f"{FORM} --writer scribe --server {server.url}"
         yield server
@@ -152,19 +152,29 @@ def test_the_other_workers_stop_after_an_error(docs):
 
 
 def test_what_is_sent(server, cli, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    monkeypatch.setenv("SCRIBE_KEY", "made-up")
     flags = "--count 1 --instruction Briefly. --request-arg max_tokens=null --request-arg effort=low"
-    cli(f"{server.command} --output out.jsonl {flags}")
+    cli(f"{server.command} --output out.jsonl --api-key-env SCRIBE_KEY {flags}")
     turns = server.requests[0].pop("messages")
     assert server.requests[0] == {"model": "scribe", "temperature": 0, "effort": "low"}
     assert "Briefly." in turns[0]["content"] and turns[-1]["role"] == "user" and len(turns[-1]["content"]) < 200
-    assert server.key == "Bearer made-up" and "made-up" not in "".join(map(Path.read_text, Path().glob("out*")))
+    assert {headers["Authorization"] for headers in server.headers} == {"Bearer made-up"}
+    assert "made-up" not in "".join(map(Path.read_text, Path().glob("out*")))
+
+
+def test_no_variable_of_the_openai_library_reaches_the_server(server, cli, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "WEBHOOK_SECRET"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer private\nX-Team: private")
+    cli(f"{server.command} --output out.jsonl --count 1")
+    assert len(server.headers) > 1 and "private" not in "".join(map(str, server.headers))
+    assert os.environ["OPENAI_API_KEY"] == "private"
 
 
 def test_a_local_writer(docs, cli, monkeypatch):
     """A random model writes nothing of use, so the second run scripts what it generates."""
     line = f"{FORM} --writer llama --count 1 --output out.jsonl"
-    monkeypatch.setattr("hf_longctx.data.synthesis.writers._MOST_TOKENS", 4)
+    monkeypatch.setattr("hf_longctx.inference.writer.MOST_TOKENS", 4)
     assert "No question was good enough" in cli(line, fails=True)
     assert len(Path("out.jsonl.replies").read_text().strip().splitlines()) >= 5
 
@@ -186,6 +196,7 @@ def test_bad_input_is_refused_before_a_question_is_asked(server, cli, monkeypatc
         f"{FORM} --writer scribe --server {server.url.removeprefix('http://')}": "takes an address",
         f"{FORM} --writer llama --workers 2": "need a --server",
         server.command.replace("--form questions", ""): "need that form",
+        f"{server.command} --api-key-env NO_SUCH_KEY": "must hold the key",
         f"{server.command} --held-out old.jsonl": "exists already",
         f"{server.command} --held-out ./out.jsonl": "two files",
         f"{server.command} --held-out test.jsonl --count 1": "greater --count",

@@ -31,12 +31,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        self.server.key = self.headers["Authorization"]
         fault = next(self.server.faults, None)
         if fault != "hang up":
             self.reply(*fault or self.server.answer(request["messages"][-1]["content"]))
 
     def reply(self, status, value):
+        self.server.headers.append(self.headers)
         body = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.send_response(status)
         for name, text in {
@@ -57,7 +57,8 @@ def serving():
     """`faults` yields what takes the place of each reply in turn: a status with a body, "hang up", or None."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
-        server.requests, server.faults, server.answer = [], iter(()), honest
+        server.requests, server.headers = [], []
+        server.faults, server.answer = iter(()), honest
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

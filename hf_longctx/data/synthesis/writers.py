@@ -1,15 +1,16 @@
 """The models that write questions: one on this machine, or one behind a server with OpenAI's API."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING
 
 from hf_longctx.messages import InputError
 from hf_longctx.outputs.journal import Journal
 
+if TYPE_CHECKING:
+    from openai import OpenAI
+
 MOST_TOKENS = 256  # in a reply
-_RETRIES = 10  # the client waits about a minute in all, or as long as the server asks
 _MOST_FAILURES = 8  # in a row. A server may fail on some passages, but then it fails on all.
 _GO_ON = "The replies so far are kept, and the same command goes on from there."
 
@@ -19,26 +20,13 @@ class _NoReplyError(Exception):
 
 
 class ServerWriter:
-    """The model `name` of the server at `url`. `fields` are added to each request, and None removes one."""
+    """The model `name` of the client's server. `fields` are added to each request, and None removes one."""
 
-    def __init__(self, url: str, name: str, journal: Path, fields: Mapping[str, object], workers: int = 1) -> None:
-        try:
-            import openai
-        except ModuleNotFoundError:
-            raise InputError('A writer behind a server needs the server extra: pip install ".[server]"') from None
-        if not _is_address(url):  # without one, the client would choose a server itself
-            raise InputError(f"--server takes an address such as http://HOST:PORT/v1, not {url!r}.")
-        self.url, self.name, self.workers, self._failures = url, name, workers, 0
+    def __init__(self, client: "OpenAI", name: str, journal: Path, fields: Mapping[str, object], workers: int) -> None:
+        self.url, self.name, self.workers = str(client.base_url), name, workers
+        self._client, self._failures = client, 0
         fields = {"temperature": 0, "max_tokens": MOST_TOKENS, **fields}
         self._fields = {key: value for key, value in fields.items() if value is not None}
-        key = os.environ.get("OPENAI_API_KEY") or "none"
-        self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=_RETRIES)
-        try:  # so that a wrong address is told at once, and not after all the retries
-            self._client.with_options(max_retries=0).models.with_raw_response.list()
-        except openai.APIConnectionError as error:
-            raise InputError(f"No server answers at {url}: {error.__cause__ or error}") from None
-        except openai.APIStatusError:  # not every server lists its models
-            pass
         self._journal = Journal(journal, [name, self._fields])
 
     def reply(self, said: list[str]) -> str:
@@ -75,11 +63,3 @@ class ServerWriter:
         if not isinstance(text, str) or not text.strip():
             raise _NoReplyError("its reply was empty. If the model reasons first, add --request-arg max_tokens=4096.")
         return text
-
-
-def _is_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
