@@ -145,7 +145,7 @@ def test_a_pattern_names_files_of_any_kind(code):
 
 def test_a_repository_is_one_document(code, cli, caplog):
     tracked = "==> lib/page.html <==\n<p>\n\n==> lib/util.py <==\npass\n\n==> main.py <==\nrun()\n"
-    assert texts("repo:code") == [f"==> build/out.py <==\nbuilt\n\n{tracked}"]
+    assert texts("repo:code") == [tracked]
     subprocess.run(["git", "init", "-q", "code"], check=True)
     assert texts("repo:code") == [tracked]
     line = "generate llama --file repo:code --max-length 128 --max-new-tokens 1 --json"

@@ -3,9 +3,7 @@
 import glob
 import json
 import math
-import os
 import re
-import subprocess
 import sysconfig
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +12,7 @@ from pathlib import Path
 
 from hf_longctx.data.reading import documents, read
 from hf_longctx.data.reading.read import LANGUAGE_REFERENCE, READERS, Record, kind_of
+from hf_longctx.data.reading.repository import repository_files
 from hf_longctx.data.shapes import FIELDS
 from hf_longctx.messages import InputError, logger, unknown
 
@@ -54,6 +53,8 @@ class Source:
             _report_others(path)
         if files := self.local_files():
             return replace(self, files=tuple(files))
+        if self.repository and self.repository.is_dir():
+            raise InputError(f"{self} holds no file that is neither hidden nor ignored by git.")
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(self)) or path.parent.exists() or kind_of(path) in READERS:
             raise InputError(f"There is no file or folder {self}.")
         import datasets
@@ -69,21 +70,34 @@ class Source:
         """List the files that the name stands for. Of a folder, these are the files of a known kind."""
         path = Path(str(self)).expanduser()
         if self.repository:
-            return _in_repository(self.repository)
+            return repository_files(self.repository) if self.repository.is_dir() else []
         if path.exists():
             return [path] if path.is_file() else _in_folder(path)
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
         found = (file for match in matches for file in ([match] if match.is_file() else _in_folder(match)))
         return list(dict.fromkeys(found))  # ** matches a folder, and then the files in it
 
-    def whole_text(self) -> str:
-        """Return the text of the local files, one after another, for a model to read. No file is read as records."""
-        files = self.open().files if self.local_files() or Path(str(self)).is_dir() else ()
-        if not files:
+    def whole_text(self, skip: bool = False) -> str:
+        """Return the text of the local files, one after another, for a model to read. No file is read as records.
+
+        With `skip`, a faulty file, such as a scan, is named in the log and left out.
+        """
+        if not (self.local_files() or (self.repository or Path(str(self))).is_dir()):
             raise InputError(f"There is no file {self}.")
+        files = self.open().files
         if self.repository:
             return read.text_of(read.read_repository(self.repository, files))
-        return "\n\n".join(read.read_text(path, convert=True) for path in files)
+        texts = []
+        for path in files:
+            try:
+                texts.append(read.read_text(path, convert=True))
+            except InputError as error:
+                if not skip:
+                    raise
+                logger.warning(f"Skipped {error}")
+        if not texts:
+            raise InputError(f"No file of {self} can be read.")
+        return "\n\n".join(texts)
 
     def records(self) -> Iterator[Record]:
         if self.repository:
@@ -127,19 +141,6 @@ def as_source(given: object, columns: Mapping[str, str] | None = None) -> Source
 def _in_folder(folder: Path) -> list[Path]:
     kinds = read.readable_kinds()
     return [path for path in sorted(_walk(folder, set())) if path.is_file() and kind_of(path) in kinds]
-
-
-def _in_repository(folder: Path) -> list[Path]:
-    """List the files that git does not ignore, or all of them outside a git repository. None is hidden or a link."""
-    command = ["git", "-c", "core.fsmonitor=false", "-C", str(folder), "ls-files", "-zco", "--exclude-standard"]
-    try:
-        listed = os.fsdecode(subprocess.run(command, capture_output=True, check=True).stdout)
-    except (OSError, subprocess.CalledProcessError):
-        listed = ""
-    names = {Path(name) for name in listed.split("\0") if name}
-    names = names or {path.relative_to(folder) for path in folder.rglob("*")}
-    paths = sorted(folder / name for name in names if not any(part.startswith(".") for part in name.parts))
-    return [path for path in paths if path.is_file() and not path.is_symlink()]
 
 
 def _walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
