@@ -15,7 +15,7 @@ from hf_longctx.compat import fingerprint_of
 from hf_longctx.data import encode, shapes
 from hf_longctx.data.chats import inline_results, omissions, template, turns
 from hf_longctx.data.chats.turns import brief
-from hf_longctx.data.encode import WINDOW, Encoder
+from hf_longctx.data.encode import Encoder
 from hf_longctx.data.reading import documents, read
 from hf_longctx.data.reading.sources import Source, as_source
 from hf_longctx.data.shapes import Asked, Chat, Completion, Example, Preference, Text, Tokens, recognise
@@ -169,14 +169,13 @@ def _rows(source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objecti
     records, seen = examples(source, skip), Counter[str]()
     encoder, (_, make_columns) = Encoder(tokenizer), _LAYOUTS[objective]
     while batch := list(itertools.islice(records, _BATCH)):
-        short = [e.text for _, _, e, _ in batch if isinstance(e, Text) and len(e.text) <= WINDOW]
-        texts = iter(encoder.texts(short))  # on all cores
+        texts = iter(encoder.texts([example.text for _, _, example, _ in batch if isinstance(example, Text)]))
         for where, shape, example, notes in batch:
             encoder.notes.clear()
             try:
                 if isinstance(example, Text):
                     encoder.note_spellings(example.text)
-                    ids = next(texts) if len(example.text) <= WINDOW else encoder.long_text(example.text)
+                    ids = next(texts)
                     example = Tokens(ids, ids)
                 found = example if isinstance(example, str) else make_columns(example, encoder)
             except InputError as error:

@@ -1,9 +1,10 @@
 """Turns examples into token ids and labels. The spelling of a control token inside a user's text stays text."""
 
+import array
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,13 @@ from transformers import PreTrainedTokenizerBase
 from hf_longctx.data.chats.inline_results import Span
 from hf_longctx.data.chats.template import Template
 from hf_longctx.data.shapes import Asked, Chat, Completion, Preference, Text, Tokens
+from hf_longctx.data.tokenise import WINDOW, Placed, joined, placed_tokens, windows
 from hf_longctx.messages import InputError
 from hf_longctx.ops.logprobs import IGNORE
 
 _PLAIN = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
 _GAP = "\ufdd1"  # a noncharacter
 _PRIVATE = 0x10FF00  # the end of the last private-use plane
-# A tokenizer takes about 150 bytes a character, so a longer text is read in windows that overlap.
-WINDOW, _OVERLAP = 1 << 19, 1 << 12
 
 
 class Encoder:
@@ -44,40 +44,49 @@ class Encoder:
         return self.plain_texts([text])[0]
 
     def plain_texts(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, **_PLAIN)["input_ids"]
+        short = [text for text in texts if len(text) <= WINDOW]  # these are tokenised together, on all cores
+        rows = iter(self.tokenizer(short, add_special_tokens=False, **_PLAIN)["input_ids"] if short else [])
+        return [next(rows) if len(text) <= WINDOW else self._ids(windows(self.tokenizer, text)) for text in texts]
 
-    def begins(self, text: str) -> list[int]:
+    def count(self, text: str, most: int) -> int:
+        """Count the tokens of `plain(text)`, but stop soon after `most`. It tells quickly that a text is too long."""
+        total = 0
+        for window in windows(self.tokenizer, text):
+            total += len(window.ids)
+            if total > most:
+                break
+        return total
+
+    def begins(self, text: str) -> Sequence[int]:
         """Where each token of `plain(text)` begins."""
-        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, **_PLAIN)
-        return [begin for begin, _ in found["offset_mapping"]]
+        found = array.array("q")
+        for window in windows(self.tokenizer, text):
+            found.extend(window.offsets[:, 0].tolist())
+        return found
 
     def texts(self, texts: list[str]) -> list[list[int]]:
         """Tokenise documents, and close each with the end token."""
-        rows = self.tokenizer(texts, **_PLAIN)["input_ids"] if texts else []
-        return [ids if ids[-1:] == self.end else ids + self.end for ids in rows]
+        rows = self.plain_texts(texts)
+        for ids in rows:
+            ids[:0] = self._opening
+            ids += self.end
+        return rows
 
-    def long_text(self, text: str) -> list[int]:
-        """The same ids as `texts` gives, in bounded memory. Tokens near a window's edge come from its neighbour."""
-        framed, bare = self.texts(["a"])[0], self.plain("a")
-        at = next(i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
-        ids, shared = framed[:at], list(range(self.size))  # with one object for each id, a token takes 8 bytes, not 40
-        start, done, size = 0, 0, WINDOW  # the window's beginning, and how far the tokens have been taken
-        while done < len(text):
-            window = text[start : start + size]
-            found = self.tokenizer(window, add_special_tokens=False, return_offsets_mapping=True, **_PLAIN)
-            begins = start + np.array([begin for begin, _ in found["offset_mapping"]], np.int64)
-            if start + size >= len(text):
-                end = len(text) + 1
-            else:
-                # Both the seam and the next window begin at a token, so that a long run is divided as before.
-                edges = [begins[begins <= start + size - n * _OVERLAP].max(initial=start) for n in (1, 2)]
-                if edges[1] <= done or edges[0] - edges[1] < _OVERLAP // 2:  # a token as long as the overlap
-                    size *= 2
-                    continue
-                end, start = edges
-            ids += [shared[i] for i in itertools.compress(found["input_ids"], (begins >= done) & (begins < end))]
-            done, size = end, WINDOW
-        ids += framed[at + len(bare) :]
+    @functools.cached_property
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before a text, such as a start token."""
+        framed, bare = self.tokenizer("a", **_PLAIN)["input_ids"], self.plain("a")
+        return framed[: next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)]
+
+    @functools.cached_property
+    def _shared_ids(self) -> np.ndarray:
+        """One Python object for each id. In a list of these, a token takes 8 bytes, not 40."""
+        return np.arange(max(self.tokenizer.get_vocab().values()) + 1).astype(object)
+
+    def _ids(self, parts: Iterable[Placed]) -> list[int]:
+        ids: list[int] = []
+        for part in parts:
+            ids += self._shared_ids[part.ids].tolist()
         return ids
 
     def run_on(self, ids: Sequence[int]) -> list[int]:
@@ -99,13 +108,12 @@ class Encoder:
         """Tokenise a text for a model to continue or, with `chat`, to answer as a user's turn."""
         if chat:
             return self.chat_prompt([text])
-        ids = self.tokenizer(text, **_PLAIN)["input_ids"]
-        return ids[:-1] if ids[-1:] == self.end else ids
+        return self._opening + self.plain(text)
 
     def chat_prompt(self, said: list[str]) -> list[int]:
         """Tokenise a chat for a model to answer. The user has spoken first and last."""
         turns = [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), said)]
-        return self._tokenize(self.template.prompt(Chat(self._hide(turns))))[0]
+        return self._ids(self._chat_tokens(self.template.prompt(Chat(self._hide(turns)))))
 
     def frame(self, before: str, after: str, chat: bool) -> tuple[list[int], list[int]]:
         """The tokens of a prompt on either side of a text that is tokenised apart."""
@@ -113,7 +121,7 @@ class Encoder:
             return self.prompt(before, chat), self.plain(after)
         turn = {"role": "user", "content": before + _GAP + after}
         head, _, tail = self.template.prompt(Chat(self._hide([turn]))).partition(_GAP)
-        return self._tokenize(head)[0], self._tokenize(tail)[0]
+        return self._ids(self._chat_tokens(head)), self._ids(self._chat_tokens(tail))
 
     def encode(self, example: Text | Tokens | Completion | Chat | Asked) -> Tokens:
         if isinstance(example, Asked):
@@ -127,14 +135,12 @@ class Encoder:
             return Tokens(ids, ids)
         if isinstance(example, Chat):
             text, spans = self.template.write(Chat(*self._hide(list(example))))
-            return _labelled(*self._tokenize(text), spans)
+            return _labelled(joined(list(self._chat_tokens(text))), spans)
         self.note_spellings(*example)
         # Tokenised as one text, since a prompt's own tokens need not be a prefix of it.
-        whole = self.tokenizer(example.prompt + example.completion, return_offsets_mapping=True, **_PLAIN)
-        answer = (len(example.prompt), len(example.prompt) + len(example.completion))
-        ids, labels = _labelled(whole["input_ids"], whole["offset_mapping"], [answer])
-        body = len(ids) - 1 if ids[-1:] == self.end else len(ids)
-        return Tokens(ids[:body] + self.end, labels[:body] + self.end)
+        whole = example.prompt + example.completion
+        ids, labels = _labelled(placed_tokens(self.tokenizer, whole), [(len(example.prompt), len(whole))])
+        return Tokens(self._opening + ids + self.end, [IGNORE] * len(self._opening) + labels + self.end)
 
     def pair(self, example: Preference) -> dict[str, list[int]]:
         """Tokenise a preference into the columns of TRL's DPO. The prompt is what precedes both answers."""
@@ -158,34 +164,30 @@ class Encoder:
             value = self._spelling.sub(lambda found: self._hidden[found[0][0]] + found[0][1:], value)
         return value
 
-    def _tokenize(self, text: str) -> tuple[list[int], list[Span]]:
+    def _chat_tokens(self, text: str) -> Iterator[Placed]:
         """Tokenise a rendered chat. A stretch in which a user spelt a control token is tokenised again as text."""
-        shown, options = text.translate(self._shown), {"add_special_tokens": False, "return_offsets_mapping": True}
-        whole = self.tokenizer(shown, **options | _PLAIN | {"split_special_tokens": False})
+        shown = text.translate(self._shown)
         if shown == text:
-            return whole["input_ids"], whole["offset_mapping"]
-
-        def is_real(token: tuple[int, Span]) -> bool:
-            return token[0] in self._control and self._control[token[0]] in text[slice(*token[1])]
-
-        tokens, position = [], 0
-        groups = [
-            list(group) for _, group in itertools.groupby(zip(whole["input_ids"], whole["offset_mapping"]), is_real)
-        ]
-        for group, following in itertools.pairwise([*groups, [(0, (len(text), 0))]]):
-            if not is_real(group[0]) and any(token in self._control for token, _ in group):
-                again = self.tokenizer(shown[position : following[0][1][0]], **options | _PLAIN)
-                group = [
-                    (i, (b + position, e + position)) for i, (b, e) in zip(again["input_ids"], again["offset_mapping"])
-                ]
-            tokens += group
-            position = group[-1][1][1]
-        return [token for token, _ in tokens], [span for _, span in tokens]
+            yield from windows(self.tokenizer, text, control=True)
+            return
+        ids, offsets = placed_tokens(self.tokenizer, shown, control=True)
+        is_control = np.isin(ids, list(self._control))
+        real = [at for at in np.flatnonzero(is_control) if self._control[ids[at]] in text[slice(*offsets[at])]]
+        for before, after in itertools.pairwise([-1, *real, len(ids)]):
+            stretch = slice(before + 1, after)
+            if is_control[stretch].any():
+                begin = offsets[before, 1] if before >= 0 else 0
+                end = offsets[after, 0] if after < len(ids) else len(text)
+                again = placed_tokens(self.tokenizer, shown[begin:end])
+                yield Placed(again.ids, again.offsets + begin)
+            else:
+                yield Placed(ids[stretch], offsets[stretch])
+            yield Placed(ids[after : after + 1], offsets[after : after + 1])
 
 
-def _labelled(ids: list[int], offsets: list[Span], spans: list[Span]) -> Tokens:
+def _labelled(tokens: Placed, spans: list[Span]) -> Tokens:
     """Label each token of which any part lies in a span. Some tokenizers give a space no width."""
-    begins, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
+    begins, ends = tokens.offsets.T
     first, last = np.array([*spans, (1 << 62, 0)]).T
     nearest = np.searchsorted(last[:-1], begins - (begins == ends), side="right")
-    return Tokens(ids, np.where(ends > first[nearest], ids, IGNORE).tolist())
+    return Tokens(tokens.ids.tolist(), np.where(ends > first[nearest], tokens.ids, IGNORE).tolist())

@@ -1,5 +1,6 @@
 """Cuts a text into parts of a given number of tokens."""
 
+import array
 import bisect
 import re
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ def split_text(encoder: Encoder, text: str, size: int, cuts: Sequence[str] = AT_
 
     A part ends after the first of the patterns in `cuts` that occurs in its second half.
     """
-    begins, parts, at = [*encoder.begins(text), len(text)], [], 0
+    begins, parts, at = array.array("q", encoder.begins(text)), [], 0
+    begins.append(len(text))
     begins[0] = 0
     while at < len(begins) - 1:
         end = min(at + size, len(begins) - 1)

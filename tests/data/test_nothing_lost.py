@@ -202,13 +202,19 @@ def test_quotation_marks_in_a_table_with_tabs(body, wanted, tmp_path):
 
 
 def test_a_long_text_gets_the_tokens_of_one_pass(monkeypatch):
-    monkeypatch.setattr(encode, "WINDOW", 700)
-    monkeypatch.setattr(encode, "_OVERLAP", 100)
+    for name, value in {"encode.WINDOW": 700, "tokenise.WINDOW": 700, "tokenise._OVERLAP": 100}.items():
+        monkeypatch.setattr(f"hf_longctx.data.{name}", value)
     words = ["tide", " the", "\n\n", " ", "1234", "日本語", "🙂", "=" * 900, " " * 333, "<|endoftext|>"]
     text = "".join(random.Random(0).choices(words, [50] * 7 + [1] * 3, k=4000))
-    for vocabulary in (AutoTokenizer.from_pretrained(SMOL), AutoTokenizer.from_pretrained(SMOL, add_bos_token=True)):
-        using = encode.Encoder(vocabulary)
-        assert using.long_text(text) == using.texts([text])[0]
+    for starts in (False, True):
+        vocabulary = AutoTokenizer.from_pretrained(f"{SMOL}-Instruct", add_bos_token=starts)
+        using, whole = encode.Encoder(vocabulary), vocabulary(text, split_special_tokens=True)["input_ids"]
+        assert using.texts([text]) == [whole + using.end] and using.prompt(text, chat=False) == whole
+        assert using.count(text, 10**6) == len(using.begins(text)) == len(whole) - starts
+        assert 100 < using.count(text, 100) < 1000
+    turns = [{"role": "user", "content": text.replace("<|endoftext|>", "")}]
+    wanted = vocabulary.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    assert using.chat_prompt([turns[0]["content"]]) == wanted
 
 
 def test_linked_folders_are_read_once(tmp_path):
