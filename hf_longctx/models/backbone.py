@@ -153,16 +153,18 @@ class Backbone(BaseModel):
         read: Callable[[int], State] | None = None,
         write: Callable[[int, State], None] | None = None,
         recorded: list[Tensor] | None = None,
+        first: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Turn embeddings into the last hidden states and the routers' loss. This is the only loop over the layers.
 
         A layer's state comes from `read` just before it runs, and its new state goes to `write` just after, so that
-        no state is held for longer than the caller wants. `recorded` gets each layer's input.
+        no state is held for longer than the caller wants. `recorded` gets each layer's input. With `first`, the pass
+        begins at that layer, and `inputs` is what was recorded for it.
         """
         config, routed, routings = self.config, None, None
-        hidden = scaled(inputs, config.embedding_multiplier)
+        hidden = scaled(inputs, config.embedding_multiplier) if first is None else inputs
         hidden = widen(hidden) if config.residual_in_fp32 else hidden
-        for index, layer in enumerate(islice(self.layers, config.num_hidden_layers)):  # an early exit lowers the number
+        for index, layer in islice(enumerate(self.layers), first, config.num_hidden_layers):  # an early exit lowers it
             if recorded is not None:
                 recorded.append(hidden)
             hidden, state, routing = layer(hidden, context, {} if read is None else read(index))

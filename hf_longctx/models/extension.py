@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from hf_longctx.messages import InputError, say_once, unknown
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.features import supports
 from hf_longctx.models.stock.config import FULL, StockConfig, full_attention_rope, needs_our_backbone, rope_as_read
 
 Model = TypeVar("Model")
@@ -196,9 +197,9 @@ def extend_context(model: Model, max_length: int, method: str = "yarn", **params
     """Let `model` read `max_length` tokens. Changes the model and its config in place, and returns the model.
 
     `model` may also be a config, or a PEFT model around one of ours. The extension starts from the RoPE and
-    the length that the weights were last trained with, and replaces one that was never trained. docs/guides/extending.md lists
-    the methods and their parameters. Every method also takes `original_max_position_embeddings`, for a checkpoint
-    whose config misstates its trained length.
+    the length that the weights were last trained with, and replaces one that was never trained.
+    docs/guides/extending.md lists the methods and their parameters. Every method also takes
+    `original_max_position_embeddings`, for a checkpoint whose config misstates its trained length.
     """
     set_extension(model, max_length, method, **params)
     if not isinstance(model, BackboneConfig | StockConfig):
@@ -240,6 +241,19 @@ def set_extension(model: Model, max_length: int, method: str = "yarn", **params:
     set_fields(config, copy.deepcopy(original) | changes)
     config.extension = {"method": method, "max_length": max_length, "original": original}
     return model
+
+
+def untrained_method(config: BackboneConfig, stock: bool = False) -> str:
+    """The method that keeps most recall if nothing is trained afterwards. With `stock`, it is one that servers read."""
+    if not config.uses_rope:
+        return "yarn"  # `extend_context` says why this model takes none
+    original = original_fields(config)
+    if full_attention_rope(original["rope_parameters"])["rope_type"] == "longrope":
+        return "abf"  # any other would replace the factors that the weights have learnt
+    groups = supports(config, "self_extend") and not stock and original["rope_parameters"]["rope_type"] != "dynamic"
+    return (
+        "self_extend" if groups and not (original["sliding_window"] and original["window_layers"] is None) else "yarn"
+    )
 
 
 def extension_fields(config: BackboneConfig) -> Fields:

@@ -1,6 +1,7 @@
 """The log-probability of each target token, without a length × vocabulary matrix."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -36,21 +37,16 @@ AS_IT_IS = Finish()
 
 
 def token_logprobs(
-    hidden: Tensor, head: nn.Module, targets: Tensor, vocab_size: int, finish: Finish = AS_IT_IS
+    hidden: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, vocab_size: int, finish: Finish = AS_IT_IS
 ) -> Tensor:
     """Return each target's log-probability, or 0 if it is ignored. `hidden` is (..., width), and `targets` (...)."""
     flat, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
-    rows = max(1, (CPU_CHUNK_BYTES if hidden.is_cpu else CHUNK_BYTES) // (4 * vocab_size))
-    if isinstance(head, nn.Linear) and _is_bare(head):
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-        if dtype == torch.bfloat16 and hidden.is_cpu and not cpu_has_bfloat16():
-            dtype = torch.float32
+    rows = chunk_rows(hidden, vocab_size)
+    if (weight := bare_weight(head, hidden)) is not None:
         flat = flat if finish.scale == 1 else flat * finish.scale
-        flat = (
-            flat if flat.itemsize == 2 and dtype == torch.float32 else flat.to(dtype)
-        )  # widening is left to each chunk
-        return _linear_logprobs(flat, head.weight.to(dtype), wanted, rows, finish.cap or 0)[0].view(targets.shape)
+        if not (flat.itemsize == 2 and weight.dtype == torch.float32):  # widening is left to each chunk
+            flat = flat.to(weight.dtype)
+        return _linear_logprobs(flat, weight, wanted, rows, finish.cap or 0)[0].view(targets.shape)
 
     def chunk(states: Tensor, labels: Tensor) -> Tensor:
         logits = finish(widen(head(states)))
@@ -60,9 +56,23 @@ def token_logprobs(
     return torch.cat(parts).view(targets.shape)
 
 
-def _is_bare(head: nn.Linear) -> bool:
-    """Whether the weight alone says what the head does. Adapters, quantisation, sharding and hooks do more."""
-    return type(head) is nn.Linear and type(head.weight) is nn.Parameter and head.bias is None and not has_hooks(head)
+def chunk_rows(hidden: Tensor, vocab_size: int) -> int:
+    """How many tokens' logits are held at a time."""
+    return max(1, (CPU_CHUNK_BYTES if hidden.is_cpu else CHUNK_BYTES) // (4 * vocab_size))
+
+
+def bare_weight(head: object, hidden: Tensor) -> Tensor | None:
+    """The head's weight in the type to multiply in, or None if the weight alone does not say what the head does.
+
+    Adapters, quantisation, sharding and hooks do more.
+    """
+    if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter or head.bias is not None or has_hooks(head):
+        return None
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    if dtype == torch.bfloat16 and hidden.is_cpu and not cpu_has_bfloat16():
+        dtype = torch.float32
+    return head.weight.to(dtype)
 
 
 def _chunks(targets: Tensor, rows: int) -> tuple[Tensor, ...]:
@@ -129,7 +139,7 @@ def _backward(
         d_logits = d_logits if slope is None else d_logits.mul_(slope)
         d_hidden[index] = (d_logits @ weight).to(hidden.dtype)
         if train_head:
-            _add_product(d_weight, d_logits.T, states)
+            add_product(d_weight, d_logits.T, states)
     return d_hidden, d_weight.to(weight.dtype)
 
 
@@ -145,7 +155,7 @@ def _into_gradient(logits: Tensor, index: Tensor, targets: Tensor, grad: Tensor,
     return error.mul_(-grad[index, None]).to(logits.dtype)
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add `a @ b` to `total`, which is float32 where they are in half precision."""
     if a.dtype == total.dtype:
         total.addmm_(a, b)

@@ -15,10 +15,11 @@ from transformers.utils import ModelOutput
 from hf_longctx.compat import CACHE, CACHE_NAMES
 from hf_longctx.messages import InputError
 from hf_longctx.models.causal_lm import next_labels
+from hf_longctx.models.decoder import head_inputs
 from hf_longctx.models.memory.offload import Offloading
 from hf_longctx.models.publishing import Publishing
 from hf_longctx.models.stock import attention, rotary
-from hf_longctx.models.stock.config import StockConfig, adopt_config, needs_our_backbone
+from hf_longctx.models.stock.config import StockConfig, adopt_config
 from hf_longctx.models.stock.subclass import by_name, subclass
 from hf_longctx.ops.logprobs import IGNORE, Finish, token_logprobs
 from hf_longctx.segments import read_layout
@@ -52,15 +53,9 @@ class StockCausalLM(Offloading, Publishing, _Model):
 
         It has no label to predict, so its loss is only what the family adds, such as its routers' loss.
         """
-        head, taken = self.get_output_embeddings(), list[Tensor]()
-
-        def take(_: nn.Module, given: tuple[Tensor]) -> Tensor:
-            taken.append(given[0])
-            return given[0][:, -1:]
-
         tokens = inputs["input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"]
         nothing = {"labels": torch.full((len(tokens), 1), IGNORE, device=tokens.device), "num_items_in_batch": 1}
-        with head.register_forward_pre_hook(take), head.register_forward_hook(lambda _, __, out: out.detach()):
+        with head_inputs(self) as taken, self.get_output_embeddings().register_forward_hook(_detached):
             outputs = self.stock_class.forward(self, **inputs | nothing | {"logits_to_keep": 0, "return_dict": True})
         (hidden,) = taken
         return outputs, hidden
@@ -81,12 +76,16 @@ class StockCausalLM(Offloading, Publishing, _Model):
         )
 
 
+def _detached(_: nn.Module, __: object, output: Tensor) -> Tensor:
+    return output.detach()
+
+
 def _members(stock: type[PreTrainedModel]) -> dict[str, object]:
     @functools.wraps(stock.forward)  # `generate` and `Trainer` read its signature
     def forward(self: StockCausalLM, *args: object, skip_logits: bool | None = None, **kwargs: object) -> Any:
         inputs = by_name(self.forward, args, kwargs)
         if given := [name for name in _OF_OUR_BACKBONE if inputs.pop(name, None) is not None]:
-            raise needs_our_backbone(given[0], self.config)
+            raise self.config.lacks(given[0])
         labels, targets = inputs.pop("labels", None), inputs.pop("shift_labels", None)
         if labels is None and targets is None:
             return stock.forward(self, **inputs)

@@ -63,6 +63,13 @@ class StockConfig(Reach, _Config):
     def full_attention_layers(self) -> list[int]:
         return [index for index in self.attention_layers if not self.window_of(index)]
 
+    def lacks(self, feature: str) -> InputError:
+        """The error for something that a stock class cannot do."""
+        return InputError(
+            f"{feature} needs hf_longctx's own backbone, and {self.model_type} runs as its stock class. "
+            "docs/reference/families.md lists what works with it."
+        )
+
     def window_of(self, layer: int) -> int | None:
         kinds = getattr(self, "layer_types", None)
         return self.of_layer(layer).sliding_window if not kinds or kinds[layer] == SLIDING else None
@@ -82,14 +89,13 @@ def full_attention_rope(parameters: Fields) -> Fields:
 
 
 def refusal(model_type: object, cause: str) -> UnsupportedError:
-    return UnsupportedError(f"The architecture {model_type!r} is not supported: {cause}. See docs/reference/families.md.")
+    return UnsupportedError(
+        f"The architecture {model_type!r} is not supported: {cause}. See docs/reference/families.md."
+    )
 
 
 def needs_our_backbone(feature: str, config: StockConfig) -> InputError:
-    return InputError(
-        f"{feature} needs hf_longctx's own backbone, and {config.model_type} runs as its stock class. "
-        "docs/reference/families.md lists what works with it."
-    )
+    return config.lacks(feature)
 
 
 def check_family(config: PreTrainedConfig) -> None:

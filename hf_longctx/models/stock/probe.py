@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_longctx.compat import CACHE
+from hf_longctx.models.decoder import Decoder
 from hf_longctx.models.stock import attention
 from hf_longctx.models.stock.causal_lm import StockCausalLM, adopt
 from hf_longctx.models.stock.config import refusal
@@ -62,7 +63,8 @@ def _faults(model: PreTrainedModel) -> Iterator[str]:
     positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)]).to(ids)[None]
     packed = {"input_ids": torch.cat([first, second], 1), "position_ids": positions}
     can_differentiate = not (torch.is_inference_mode_enabled() or _is_quantised(model))
-    if differs(model(**packed).logits[:, _FIRST:], alone[1].logits) or (can_differentiate and _leaks(model, packed)):
+    is_changed = differs(model(**packed).logits[:, _FIRST:], alone[1].logits)
+    if is_changed or (can_differentiate and Decoder(model).leaks()):
         yield "packed documents see each other"
     cache = model(input_ids=second[:, :3], use_cache=True)[CACHE]
     if differs(model(input_ids=second[:, 3:], use_cache=True, **{CACHE: cache}).logits, alone[1].logits[:, 3:]):
@@ -87,16 +89,3 @@ def _find_finish(model: PreTrainedModel, token: Tensor) -> Finish | None:
     scale = float(found[0] / known[0])
     finish = Finish(scale, float(found[1]) if found[1] < scale * known[1] / 2 else None)
     return finish if torch.allclose(finish(known), found, rtol=1e-5, atol=0) else None
-
-
-def _leaks(model: PreTrainedModel, packed: dict[str, Tensor]) -> bool:
-    """Whether the second document's logits have a gradient by the first one's embeddings. No rounding hides that."""
-    embeddings: list[Tensor] = []
-
-    def watch(_: nn.Module, __: object, output: Tensor) -> Tensor:
-        embeddings.append(output.detach().requires_grad_())
-        return embeddings[-1].clone()  # some models scale it in place
-
-    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        (gradient,) = torch.autograd.grad(model(**packed).logits[:, _FIRST:].float().square().mean(), embeddings[0])
-    return bool(gradient[:, :_FIRST].nan_to_num().any())
