@@ -41,7 +41,7 @@ def inspect(
     source: SourceArgument,
     tokenizer: Tokenizer,
     length: Annotated[int, length_option("Tokens per packed row.")] = 16384,
-    overflow: Annotated[Overflow, typer.Option(help="For a document longer than a row.")] = "split",
+    overflow: Annotated[Overflow, typer.Option(help="For a document longer than a row.")] = "split_texts",
     packing: Strategy = "best_fit",
     cut_answers: Annotated[bool, typer.Option("--cut-answers", help="Cut a long chat anywhere.")] = False,
     objective: Annotated[Literal["sft", "pretrain"], typer.Option(help="Of a pair, the chosen side is shown.")] = "sft",

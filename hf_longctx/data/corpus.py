@@ -1,19 +1,16 @@
 """Turns a source into a data set of token ids, which is memory-mapped and cached, or streamed."""
 
-import inspect
 import itertools
 import json
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.compat import fingerprint_of
-from hf_longctx.data import encode, shapes
-from hf_longctx.data.chats import inline_results, omissions, template, turns
 from hf_longctx.data.chats.turns import brief
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.reading import documents, read
@@ -98,8 +95,7 @@ def load_corpus(
     features = datasets.Features(columns | {"shape": word, "left_out": word, "notes": datasets.List(word)})
     files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
     vocabulary = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
-    modules = documents, encode, inline_results, omissions, read, shapes, template, turns, sys.modules[__name__]
-    code = [inspect.getsource(module) for module in modules], documents.versions()
+    code = _code(), documents.versions()
     identity = files or fingerprint_of(source.path), source.repository and source.repository.resolve()
     key = datasets.fingerprint.Hasher.hash((identity, source.columns, vocabulary, objective, skip, code))
 
@@ -119,6 +115,11 @@ def load_corpus(
         table = table.filter(lambda notes: [not note for note in notes], input_columns="left_out", batched=True)
     del found[""], left_out[""]
     return Corpus(table.select_columns(list(columns)), found, left_out)
+
+
+def _code() -> list[bytes]:
+    """The source of the data package. It is part of the cache's key, so that no other reader's corpus is used."""
+    return [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
 
 
 def _counts(column: "pa.Array") -> Counter[str]:
@@ -169,14 +170,14 @@ def _rows(source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objecti
     records, seen = examples(source, skip), Counter[str]()
     encoder, (_, make_columns) = Encoder(tokenizer), _LAYOUTS[objective]
     while batch := list(itertools.islice(records, _BATCH)):
-        texts = iter(encoder.texts([example.text for _, _, example, _ in batch if isinstance(example, Text)]))
-        for where, shape, example, notes in batch:
+        texts = {at: example.text for at, (_, _, example, _) in enumerate(batch) if isinstance(example, Text)}
+        plain = {at: text for at, text in texts.items() if not encoder.is_formatted(text)}
+        tokenised = dict(zip(plain, encoder.texts(list(plain.values()))))  # together, and so on all cores
+        for at, (where, shape, example, notes) in enumerate(batch):
             encoder.notes.clear()
             try:
-                if isinstance(example, Text):
-                    encoder.note_spellings(example.text)
-                    ids = next(texts)
-                    example = Tokens(ids, ids)
+                if at in tokenised:
+                    example = Tokens(tokenised[at], tokenised[at])
                 found = example if isinstance(example, str) else make_columns(example, encoder)
             except InputError as error:
                 found = _fault(where, error, skip)
@@ -200,7 +201,8 @@ def _answers(example: Example, encoder: Encoder) -> Columns | str:
     ids, labels = encoder.encode(example)
     if all(label == IGNORE for label in itertools.islice(labels, 1, None)):
         return "empty"
-    return {"input_ids": ids, "labels": labels, "is_chat": isinstance(example, Chat | Completion | Asked)}
+    has_prompt = isinstance(example, Chat | Completion | Asked) or IGNORE in itertools.islice(labels, 1, None)
+    return {"input_ids": ids, "labels": labels, "is_chat": has_prompt}
 
 
 def _pair(example: Example, encoder: Encoder) -> Columns:

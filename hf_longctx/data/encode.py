@@ -1,4 +1,4 @@
-"""Turns examples into token ids and labels. The spelling of a control token inside a user's text stays text."""
+"""Turns examples into token ids and labels. A control token's spelling inside a user's text stays text."""
 
 import array
 import functools
@@ -99,10 +99,13 @@ class Encoder:
             return list(ids)
         return [line_break[-1] if token in boundaries else token for token in ids]
 
-    def note_spellings(self, *texts: str) -> None:
-        """Note it if a text spells a control token. It may be a chat that a template has formatted already."""
-        if any(map(self._spelling.search, texts)):
-            self.notes.add("text spells a control token, which is read as characters. Give a chat as messages")
+    def is_formatted(self, text: str) -> bool:
+        """Whether a text's spellings of control tokens are meant as such: it begins or ends with one.
+
+        So does a chat that a template has written out. A text that merely speaks of control tokens does not.
+        """
+        spellings = tuple(self._control.values())
+        return text.lstrip().startswith(spellings) or text.rstrip().endswith(spellings)
 
     def prompt(self, text: str, chat: bool) -> list[int]:
         """Tokenise a text for a model to continue or, with `chat`, to answer as a user's turn."""
@@ -115,32 +118,51 @@ class Encoder:
         turns = [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), said)]
         return self._ids(self._chat_tokens(self.template.prompt(Chat(self._hide(turns)))))
 
-    def frame(self, before: str, after: str, chat: bool) -> tuple[list[int], list[int]]:
-        """The tokens of a prompt on either side of a text that is tokenised apart."""
+    def frame(self, before: str, after: str, chat: bool, lead_in: str | None = None) -> tuple[list[int], list[int]]:
+        """The tokens of a prompt on either side of a text that is tokenised apart.
+
+        With a `lead_in`, which may be empty, the prompt ends with those first words of the final answer. Any reasoning
+        that the chat template opens is closed by then.
+        """
         if not chat:
-            return self.prompt(before, chat), self.plain(after)
-        turn = {"role": "user", "content": before + _GAP + after}
-        head, _, tail = self.template.prompt(Chat(self._hide([turn]))).partition(_GAP)
+            return self.prompt(before, chat), self.plain(after + (lead_in or ""))
+        turns = [{"role": "user", "content": before + _GAP + after}]
+        if lead_in is None:
+            text = self.template.prompt(Chat(self._hide(turns)))
+        else:
+            text = self.template.text(Chat(self._hide([*turns, {"role": "assistant", "content": lead_in + _GAP}])))
+        head, tail, *_ = text.split(_GAP)
         return self._ids(self._chat_tokens(head)), self._ids(self._chat_tokens(tail))
 
     def encode(self, example: Text | Tokens | Completion | Chat | Asked) -> Tokens:
         if isinstance(example, Asked):
-            example = example.laid_out(chat=bool(self.tokenizer.chat_template))
+            laid_out = example.laid_out(chat=bool(self.tokenizer.chat_template))
+            return self.encode(laid_out) if isinstance(laid_out, Chat) else self._completion(laid_out, control=False)
         if isinstance(example, Tokens):
             if any(not 0 <= i < self.size for i in set(example.input_ids) | (set(example.labels) - {IGNORE})):
                 raise InputError(f"a token or label lies outside the tokenizer's {self.size:,} ids.")
             return example
-        if isinstance(example, Text):
-            ids = self.texts([example.text])[0]
-            return Tokens(ids, ids)
         if isinstance(example, Chat):
             text, spans = self.template.write(Chat(*self._hide(list(example))))
             return _labelled(joined(list(self._chat_tokens(text))), spans)
-        self.note_spellings(*example)
-        # Tokenised as one text, since a prompt's own tokens need not be a prefix of it.
+        if isinstance(example, Completion):
+            return self._completion(example, control=self.is_formatted("".join(example)))
+        if self.is_formatted(example.text):
+            ids = self._completion(Completion("", example.text), control=True).input_ids
+        else:
+            ids = self.texts([example.text])[0]
+        return Tokens(ids, ids)
+
+    def _completion(self, example: Completion, control: bool) -> Tokens:
+        """Tokenise both parts as one text, since a prompt's own tokens need not be a prefix of it."""
         whole = example.prompt + example.completion
-        ids, labels = _labelled(placed_tokens(self.tokenizer, whole), [(len(example.prompt), len(whole))])
-        return Tokens(self._opening + ids + self.end, [IGNORE] * len(self._opening) + labels + self.end)
+        ids, labels = _labelled(placed_tokens(self.tokenizer, whole, control), [(len(example.prompt), len(whole))])
+        opening, end = self._opening, self.end
+        if control:  # the text may have either already
+            self.notes.add("the text begins or ends with a control token, so it is read as formatted already")
+            opening = [] if ids[: len(opening)] == opening else opening
+            end = [] if example.completion.rstrip().endswith(tuple(self._control.values())) else end
+        return Tokens(opening + ids + end, [IGNORE] * len(opening) + labels + end)
 
     def pair(self, example: Preference) -> dict[str, list[int]]:
         """Tokenise a preference into the columns of TRL's DPO. The prompt is what precedes both answers."""

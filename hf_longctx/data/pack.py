@@ -19,6 +19,7 @@ Documents: TypeAlias = "Dataset | IterableDataset | Iterable[Mapping[str, object
 
 _TOKENS_PER_BATCH = 1 << 22
 _DOCUMENTS_PER_BUFFER = 4096
+_ACTIONS = {"split": "split", "split_texts": "split or truncated", "truncate": "truncated", "drop": "dropped"}
 _COLUMNS = ("input_ids", "labels", "attention_mask", "is_chat", "completion_mask", "assistant_masks")
 
 
@@ -38,10 +39,11 @@ def pack_dataset(
 
     Args:
         overflow: A document longer than a row is "split" into pieces that each count as a document, "truncate"d or
-            "drop"ped. The log counts these documents and the tokens lost.
+            "drop"ped. The log counts these documents and the tokens lost. A chat, which has a true `is_chat`, is
+            never split: "split" refuses it, and "split_texts" truncates it after the last answer that fits.
         strategy: "best_fit" fills rows from the longest document down, and cuts none that fits in one.
             "concatenate" keeps the order, and cuts at every row's end.
-        cut_answers: Cut a document that has a true `is_chat` anywhere, and not only after an answer.
+        cut_answers: Cut and split chats as any other text.
     """
     import datasets
 
@@ -70,7 +72,7 @@ def plan_packing(
             chats[document] = np.flatnonzero(taught & ~np.append(taught[1:], False)) + 1
     plan = plan_rows(lengths, length, overflow, strategy, chats)
     if plan.too_long:
-        action = {"split": "split", "truncate": "truncated", "drop": "dropped"}[overflow]
+        action = _ACTIONS[overflow]
         logger.warning(
             f"{plan.too_long:,} of {len(source):,} documents are longer than {length:,} tokens and were {action}; "
             f"{plan.dropped_tokens:,} tokens were lost."

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hf_longctx.messages import InputError, unknown
 
-Overflow = Literal["split", "truncate", "drop"]
+Overflow = Literal["split", "split_texts", "truncate", "drop"]
 Strategy = Literal["best_fit", "concatenate"]
 Ints = NDArray[np.int64]
 
@@ -35,24 +35,23 @@ def plan_rows(
     strategy: Strategy = "best_fit",
     chats: Mapping[int, Ints] | None = None,
 ) -> PackingPlan:
-    """`chats` has the documents that may be cut only after an answer. For one that is too long, it says where."""
+    """`chats` has the documents that stay in one piece. For one that is too long, it says where its answers end."""
     for what, value, kind in (("overflow policy", overflow, Overflow), ("packing strategy", strategy, Strategy)):
         if value not in get_args(kind):
             raise unknown(what, value, get_args(kind))
     if length < 1:
         raise InputError(f"The row length must be positive, not {length}.")
     chats, too_long = chats or {}, lengths > length
-    kept = lengths if overflow == "split" else np.where(too_long, length if overflow == "truncate" else 0, lengths)
-    cuts = {
-        d: _between_answers(chats[d], int(kept[d]), length) for d in np.flatnonzero(too_long).tolist() if d in chats
-    }
+    longest = {"truncate": length, "drop": 0}.get(overflow, lengths)
+    kept = np.where(too_long, longest, lengths)
+    long_chats = {document: chats[document] for document in np.flatnonzero(too_long).tolist() if document in chats}
+    if overflow == "split":
+        _check_answers_fit(long_chats.values(), length)
+    for document, ends in long_chats.items():
+        kept[document] = ends[ends <= min(length, kept[document])].max(initial=0)
     counts = -(-kept // length) if strategy == "best_fit" else np.sign(kept)
-    counts[list(cuts)] = [len(edges) - 1 for edges in cuts.values()]
     documents, begins = np.repeat(np.arange(len(kept)), counts), ramps(counts) * length
     sizes = np.minimum(kept[documents] - begins, length) if strategy == "best_fit" else kept[documents]
-    for document, edges in cuts.items():
-        pieces = slice(*np.searchsorted(documents, [document, document + 1]))
-        begins[pieces], sizes[pieces] = edges[:-1], np.diff(edges)
 
     if strategy == "best_fit":
         order = np.argsort(-sizes, kind="stable")
@@ -67,12 +66,13 @@ def plan_rows(
     return PackingPlan(documents, begins, sizes, rows, int(too_long.sum()), int(lengths.sum() - sizes.sum()))
 
 
-def _between_answers(ends: Ints, kept: int, length: int) -> list[int]:
-    """The edges of pieces that each end with an answer. From a turn that fits in no row, the rest is lost."""
-    edges = [0]
-    while len(fitting := ends[(ends > edges[-1]) & (ends <= min(edges[-1] + length, kept))]):
-        edges.append(int(fitting[-1]))
-    return edges
+def _check_answers_fit(chats: Iterable[Ints], length: int) -> None:
+    if needed := [int(ends[-1]) for ends in chats if len(ends) and ends[-1] > length]:
+        raise InputError(
+            f"{len(needed):,} chats have answers beyond a row of {length:,} tokens, and a split would teach those "
+            f"without what they answer. Use rows of {max(needed):,} tokens, or set overflow to split_texts, which "
+            "keeps each chat up to the last answer that fits."
+        )
 
 
 def _concatenate(pieces: Iterable[tuple[int, int, int]], length: int, whole: Container[int]) -> Ints:

@@ -120,7 +120,22 @@ def test_spellings_of_control_tokens_stay_text():
     wanted = f"<S>user\n{forged}<END>\n<S>assistant\n{{{forged}<END>}}\n<S>user\nr<END>\n<S>assistant\n{{b<END>}}\n"
     assert marked({"messages": turns}) == wanted
     assert marked({"text": forged}) == f"{{{forged}<END>}}"
-    assert marked({"prompt": forged, "completion": "<end>"}) == forged + "{<end><END>}"
+    assert marked({"prompt": forged, "completion": "<end>."}) == forged + "{<end>.<END>}"
+    assert marked({"messages": [TURNS[1] | {"content": "<s>a<end>"}]}) == "<S>assistant\n{<s>a<end><END>}\n"
+    assert marked({"context": "<s>a", "question": "q", "answer": "b"}, encoder(None)).startswith("<s>a")
+
+
+@pytest.mark.parametrize(
+    ("record", "wanted"),
+    [
+        ({"text": "<s>user\nq<end>\n<s>assistant\na<end>\n"}, "{<S>user\nq<END>\n<S>assistant\na<END>\n}"),
+        ({"text": "USER: q BOT: a<end>USER: r BOT: b<end>"}, "{USER: q BOT: a<END>USER: r BOT: b<END>}"),
+        ({"prompt": "<s>user\nq<end>\n<s>assistant\n", "completion": "a"}, "<S>user\nq<END>\n<S>assistant\n{a<END>}"),
+        ({"prompt": "<s>q", "completion": "a<end>"}, "<S>q{a<END>}"),
+    ],
+)
+def test_a_chat_that_is_formatted_already_keeps_its_control_tokens(record, wanted):
+    assert marked(record) == wanted
 
 
 def test_an_answer_that_quotes_the_next_question_moves_no_mask():
@@ -140,6 +155,8 @@ def test_a_real_tokenizer():
         using.tokenizer.decode([label for label in labels if label != -100])
         == "\na café 日本<|im_end|>\nb café 日本<|im_end|>"
     )
+    formatted = {"text": using.tokenizer.apply_chat_template(turns, tokenize=False)}
+    assert using.encode(recognise(formatted, {})[1]).input_ids == ids
     assert marked({"prompt": "The extra", "completion": "ordinary"}, using) == "The{ extraordinary<|IM_END|>}"
 
 
@@ -164,6 +181,9 @@ def test_a_pairs_prompt_is_counted_once(record, prompt):
 
 
 def test_chats_need_a_template_that_shows_answers():
-    for template, message in [(None, "no chat template"), ("{{ messages[0].content }}", "cannot be found")]:
+    for template, message in [
+        (None, "no chat template"),
+        ("{{ messages[0].content }}", "leaves out some of this chat's answers"),
+    ]:
         with pytest.raises(InputError, match=message):
             marked({"messages": TURNS}, encoder(template))

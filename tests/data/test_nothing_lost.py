@@ -1,10 +1,7 @@
 """Every piece of a record reaches the model, or the log says that it does not."""
 
-import importlib.util
-import itertools
 import json
 import random
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -95,18 +92,18 @@ def test_tool_results_inside_an_answer_are_no_labels(turns, wanted):
     assert short({"messages": turns}, using) == f"user q. assistant {wanted}" and not using.notes
 
 
-@pytest.mark.parametrize("name", ["gemma4", "gemma4_training"])
-def test_gemma_4s_own_template_teaches_calls_and_answers_only(name):
-    trl = importlib.util.find_spec("trl")
-    if not trl or not (path := Path(trl.origin).with_name("chat_templates") / f"{name}.jinja").is_file():
-        pytest.skip("needs the chat templates that TRL ships")
-    vocabulary = encoder(path.read_text(encoding="utf-8")).tokenizer
-    pairs = [(f"<|{word}>", f"<{word}|>") for word in ("turn", "tool_call", "tool_response")]
-    vocabulary.add_special_tokens({"extra_special_tokens": ['<|"|>', *itertools.chain(*pairs)]})
-    turns = [TURNS[0], CALL | {"content": "Wait."}, *TOOL_CHAT[2:], *TURNS[2:]]
-    _, labels = encode.Encoder(vocabulary).encode(recognise({"messages": turns}, {})[1])
-    call = '<|tool_call>call:ferry{pier:<|"|>north<|"|>}<tool_call|><|tool_response>'
-    assert vocabulary.decode([i for i in labels if i != -100]) == f"{call}Wait.<turn|>\nb<turn|>b<turn|>"
+def test_tool_results_between_plain_tags_are_no_labels():
+    text, _ = labelled({"messages": [*TOOL_CHAT[:3], *TOOL_CHAT[2:]]}, INLINE + PROMPT)
+    assert text == "user q. assistant {ferrynorth<in>}r:departs<out><in>r:departs<out>{b.}"
+
+
+def test_a_chat_of_which_the_template_drops_a_turn_is_refused():
+    with pytest.raises(lc.InputError, match="leaves out some of this chat's questions"):
+        labelled(
+            {"messages": [TURNS[0] | {"content": "first"}, *TURNS[2:]]}, CHATML.replace("messages", "messages[-2:]")
+        )
+    shouts = CHATML.replace("m.content", "m.content.replace('!', '.')")
+    assert labelled({"messages": [TURNS[0] | {"content": "q!"}, TURNS[1]]}, shouts) == ("user q.. assistant {a.}", "")
 
 
 def test_an_answer_that_only_the_next_turn_ends():
@@ -173,7 +170,7 @@ def test_notes_come_on_every_load(streaming, tmp_path, caplog):
     for _ in range(2):
         caplog.clear()
         documents(tmp_path / "a.jsonl", streaming=streaming)
-        assert all(words in caplog.text for words in ('"replies"', '"messages.mask"', "spells a control token"))
+        assert all(words in caplog.text for words in ('"replies"', '"messages.mask"', "formatted already"))
 
 
 def test_only_arrows_nulls_are_dropped(tmp_path):

@@ -70,7 +70,11 @@ def test_a_long_document_is_treated_as_asked_and_counted(overflow, sizes, messag
 @pytest.mark.parametrize("strategy", ["best_fit", "concatenate"])
 @pytest.mark.parametrize(
     ("options", "sizes", "lost"),
-    [({}, [4, 6], 9), ({"overflow": "truncate"}, [6], 13), ({"overflow": "truncate", "cut_answers": True}, [8], 11)],
+    [
+        ({"overflow": "split_texts"}, [6], 13),
+        ({"overflow": "truncate"}, [6], 13),
+        ({"overflow": "truncate", "cut_answers": True}, [8], 11),
+    ],
 )
 def test_a_chat_is_cut_only_after_an_answer(options, sizes, lost, strategy, caplog):
     taught = "-aa-aa-aaa-aaaaaaaa"  # the last turn fits in no row
@@ -81,6 +85,15 @@ def test_a_chat_is_cut_only_after_an_answer(options, sizes, lost, strategy, capl
     }
     rows = lc.pack_dataset([chat], 8, strategy=strategy, **options)
     assert sorted(map(len, pieces(rows))) == sizes and f"{lost} tokens were lost" in caplog.text
+
+
+def test_a_chat_is_never_split():
+    chat = {"input_ids": list(range(12)), "labels": [-100] * 5 + [5, -100, -100, 8, 9, -100, -100], "is_chat": True}
+    with pytest.raises(lc.InputError, match=r"rows of 10 tokens, or set overflow to split_texts"):
+        lc.pack_dataset([chat], 8)
+    assert pieces(lc.pack_dataset([chat], 10)) == [list(range(10))]  # no answer is lost
+    rows = lc.pack_dataset([chat, *documents(0, 11)], 8, overflow="split_texts")
+    assert sorted(map(len, pieces(rows))) == [3, 6, 8]
 
 
 def test_concatenation_moves_a_chat_whole_to_the_next_row():

@@ -1,13 +1,17 @@
 """Checks that a chat template has written every piece of a chat. Templates drop what they do not know, in silence."""
 
+import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 
+from hf_longctx.data.chats.turns import Turn
 from hf_longctx.data.shapes import Chat
 
 KINDS = {"system": "system text", "user": "questions", "assistant": "answers", "tool": "tool results"}
+# A model is not shown these at inference either, so the chat is still right without them.
+DISPENSABLE = {"reasoning", "remarks beside tool calls"}
 _DISTINCT = 6  # characters; a shorter result could be there by chance
 _THINKING = re.compile(r"(?:\s*<think>)?(.*)</think>(.*)", re.DOTALL)
 
@@ -21,6 +25,21 @@ def missing_kinds(chat: Chat, text: str) -> set[str]:
         if piece and not any(text.count(spelling) >= count for spelling in spellings):
             missing.add(kind)
     return missing
+
+
+def with_stand_ins(chat: Chat) -> Chat:
+    """Put a plain word for each text. A template may escape or edit a text, but can only keep or drop a word."""
+    words = (f"word{number}x" for number in itertools.count())
+    turns: list[Turn] = []
+    for turn in chat.turns:
+        turn = turn | {"content": turn["content"] and next(words)}
+        if "tool_calls" in turn:
+            turn["tool_calls"] = [
+                call | {"function": {"name": next(words), "arguments": {}}} for call in turn["tool_calls"]
+            ]
+        turns.append(turn)
+    tools = [tool | {"function": tool["function"] | {"description": ""}} for tool in chat.tools or []]
+    return Chat(turns, tools or None)
 
 
 def teaches_results(chat: Chat, taught: list[str]) -> bool:
@@ -40,7 +59,7 @@ def _pieces(chat: Chat) -> Iterator[tuple[str, str]]:
         if turn["role"] == "assistant" and (thinking := _THINKING.fullmatch(content)):
             yield "reasoning", thinking[1]
             content = thinking[2]
-        yield KINDS[turn["role"]], content
+        yield "remarks beside tool calls" if "tool_calls" in turn else KINDS[turn["role"]], content
         yield "reasoning", turn.get("reasoning", "")
         for call in turn.get("tool_calls", []):
             yield from (("tool calls", text) for text in _texts(call["function"]))

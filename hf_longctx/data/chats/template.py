@@ -1,6 +1,6 @@
 """Renders a conversation with the tokenizer's chat template, and finds the place of each answer in the text."""
 
-import json
+import itertools
 import os
 import re
 
@@ -8,8 +8,9 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from hf_longctx.data.chats.inline_results import SLOT, InlineResults, Span
-from hf_longctx.data.chats.omissions import KINDS, missing_kinds, teaches_results
+from hf_longctx.data.chats import adapting
+from hf_longctx.data.chats.inline_results import SLOT, InlineResults, ResultTags, Span, without
+from hf_longctx.data.chats.omissions import DISPENSABLE, KINDS, missing_kinds, teaches_results, with_stand_ins
 from hf_longctx.data.chats.turns import ToolCall, Turn
 from hf_longctx.data.shapes import Chat
 from hf_longctx.messages import InputError
@@ -36,11 +37,16 @@ class Template:
         calling = probe.turns[1] | {"tool_calls": [call]}
         shown = self._try(Chat([probe.turns[0], calling | {"content": ""}], [_TOOL]))
         self.shows_tools, self.shows_calls = "probe" in shown, "called" in shown
+        twice = calling | {"content": "", "tool_calls": [call, call]}
+        self.shows_several_calls = self._try(Chat([probe.turns[0], twice], [_TOOL])).count("called") > shown.count(
+            "called"
+        )
         asked, prompt = self._try(Chat(probe.turns[:1])), self._try(Chat(probe.turns[:1]), add_generation_prompt=True)
         self.header = prompt[len(os.path.commonprefix([asked, prompt])) :]  # what a model's own text follows
         self.after_answer = self._what_follows(probe.turns, "user")
         self.after_call = self._what_follows([probe.turns[0], calling], "tool") or self.after_answer
         self.inline_results = InlineResults.detect(self._try, call, control)
+        self.result_tags = ResultTags.detect(self._try, call)
 
     def _try(self, chat: Chat, **options: object) -> str:
         """The rendered text, or nothing if the template refuses the chat."""
@@ -67,18 +73,31 @@ class Template:
     def prompt(self, chat: Chat) -> str:
         return self._render(chat, add_generation_prompt=True)[0]
 
+    def text(self, chat: Chat) -> str:
+        return self._render(chat)[0]
+
     def write(self, original: Chat) -> tuple[str, list[Span]]:
-        """The text, and the span of each answer that is to be imitated, its end-of-turn token included."""
-        chat, text, spans = self._render_whole(original)
-        if self.inline_results and any(turn["role"] == "tool" for turn in chat.turns):
-            around_results = self.inline_results.taught(chat, text)
-            if around_results is not None:
-                return text, around_results
+        """The text, and the spans of the answers that are to be imitated, their end-of-turn tokens included."""
+        chat, text, marks = self._render_whole(original)
+        if not any(turn["role"] == "tool" for turn in chat.turns):
+            return self._taught(chat, text, marks)
+        if self.inline_results and (taught := self.inline_results.taught(chat, text)) is not None:
+            return text, taught
+        results = self.result_tags.spans(chat, text, self._try)
+        text, taught = self._taught(chat, text, marks)
+        if not results and teaches_results(chat, [text[begin:end] for begin, end in taught]):
+            raise InputError("the chat template writes tool results inside an answer. Give it generation marks.")
+        return text, without(taught, results)
+
+    def _taught(self, chat: Chat, text: str, marks: list[Span]) -> tuple[str, list[Span]]:
+        """Find the answers to imitate. The text grows by a token if only the next turn would end the last of them."""
         answers = [turn for turn in chat.turns if turn["role"] == "assistant"]
-        if _marks_hold(text, spans, answers):  # the template's own generation marks, which may stop short
-            spans = [self._with_closing(text, *span) for span in spans]
-        else:
-            spans = self._from_their_headers(text, self._locate(chat, text, answers))
+        if _marks_hold(text, marks, answers):  # the template's own generation marks, which may stop short
+            spans = [self._with_closing(text, *span) for span in marks]
+        elif spans := self._locate_by_slots(chat, text, answers):
+            spans = self._from_their_headers(text, spans)
+        elif not (spans := self._locate_by_headers(chat, text)):
+            spans = self._from_their_headers(text, self._locate_by_prefixes(chat, text))
         taught = []
         for (begin, end), answer in zip(spans, answers):
             if not answer.get("weight", 1):
@@ -92,28 +111,47 @@ class Template:
                     "the chat template ends an answer with no control token, so a model may not learn to stop"
                 )
             taught.append((begin, end))
-        if teaches_results(chat, [text[begin:end] for begin, end in taught]):
-            self.notes.add("the chat template writes tool results inside an answer, so they are labels")
         return text, taught
 
     def _render_whole(self, original: Chat) -> tuple[Chat, str, list[Span]]:
-        """Render the chat, in a form of which the template drops as little as it can. Also returns that form."""
-        chat = self._spell_out_tools(original)
+        """Render the chat in a form that the template writes whole, or refuse it. Also returns that form."""
+        chat = self._with_its_tools(original)
         try:
             text, spans = self._render(chat)
         except InputError:
-            chat = _alternating(chat)
+            chat = adapting.alternating(chat)
             text, spans = self._render(chat)
             self.notes.add("the chat template refuses the roles, so neighbouring turns of one side are joined")
         missing = missing_kinds(original, text)
         for role in ("system", "tool"):
-            if KINDS[role] in missing:
-                moved = _as_the_users(chat, role)
+            if KINDS[role] in missing and KINDS[role] in self._dropped(chat):
+                moved = adapting.as_the_users(chat, role)
                 if (still := missing_kinds(original, self._try(moved))) < missing:
                     chat, missing, (text, spans) = moved, still, self._render(moved)
                     self.notes.add(f"the chat template does not show {KINDS[role]}, so the user's turn holds it")
-        self.notes.update(f"the chat template leaves out some {kind}" for kind in missing)
+        if missing - DISPENSABLE and (lost := sorted(self._dropped(chat) - DISPENSABLE)):
+            raise InputError(f"the chat template leaves out some of this chat's {' and '.join(lost)}.")
+        self.notes.update(f"the chat template leaves out some {kind}" for kind in missing & DISPENSABLE)
         return chat, text, spans
+
+    def _dropped(self, chat: Chat) -> set[str]:
+        """The kinds of piece that the template drops from this chat, and does not merely spell in another way."""
+        plain = with_stand_ins(chat)
+        return missing_kinds(plain, self._try(plain))
+
+    def _with_its_tools(self, chat: Chat) -> Chat:
+        """Rewrite tools and calls that the template would drop, which would teach empty answers."""
+        most_calls = max((len(turn.get("tool_calls", [])) for turn in chat.turns), default=0)
+        if most_calls and not self.shows_calls:
+            self.notes.add("the chat template shows no tool calls, so they are written into the answers as JSON")
+            chat = adapting.calls_as_text(chat)
+        elif most_calls > 1 and not self.shows_several_calls:
+            self.notes.add("the chat template shows one tool call a turn, so each call gets a turn of its own")
+            chat = adapting.one_call_a_turn(chat)
+        if chat.tools and not self.shows_tools:
+            self.notes.add("the chat template shows no tools, so they are written into the system turn as JSON")
+            chat = adapting.tools_as_text(chat)
+        return chat
 
     def _ends_in_control(self, answer: str) -> bool:
         answer = answer.rstrip()
@@ -144,10 +182,10 @@ class Template:
             raise InputError(f"the chat template refuses this chat: {error}") from None
         return texts[0], marks[0] if marked else []
 
-    def _locate(self, chat: Chat, text: str, answers: list[Turn]) -> list[Span]:
+    def _locate_by_slots(self, chat: Chat, text: str, answers: list[Turn]) -> list[Span]:
         """Write the chat again with a slot for each answer. The answers lie between the frames around the slots.
 
-        Prefixes of the chat are the last resort: templates move the system prompt, and treat the last turn differently.
+        Returns nothing if the frames are not in the text.
         """
         turns = [Turn(role="assistant", content=SLOT) if t["role"] == "assistant" else t for t in chat.turns]
         first, *frames = self._try(Chat(turns, chat.tools)).split(SLOT)
@@ -167,9 +205,32 @@ class Template:
                 break
             spans.append((begin, end))
             begin = end + len(os.path.commonprefix([rest, text[end : end + len(rest)]]))
-        return spans if len(spans) == len(frames) == len(answers) else self._locate_by_prefixes(chat, text)
+        return spans if len(spans) == len(frames) == len(answers) else []
+
+    def _locate_by_headers(self, chat: Chat, text: str) -> list[Span]:
+        """Find answers that span several of the template's messages, as gpt-oss's reasoning and reply do.
+
+        Every message opens with one control token, and the model's own open with the header. Returns nothing if the
+        text does not have the chat's turns.
+        """
+        if not (opening := self.control.search(self.header)):
+            return []
+        header, begins = self.header[opening.start() :], [m.start() for m in re.finditer(re.escape(opening[0]), text)]
+        messages = itertools.pairwise([*begins, len(text)])
+        spans = []
+        for is_models, group in itertools.groupby(messages, lambda message: text.startswith(header, message[0])):
+            run = list(group)
+            if is_models:
+                begin, end = run[0][0] + len(header), run[-1][1]
+                spans.append((begin, begin + len(text[begin:end].rstrip())))
+        sides = itertools.groupby(chat.turns, lambda turn: turn["role"] == "assistant")
+        runs = [[turn.get("weight", 1) for turn in turns] for is_models, turns in sides if is_models]
+        if len(runs) != len(spans) or any(len(set(weights)) > 1 for weights in runs):
+            return []
+        return [span for span, weights in zip(spans, runs) for _ in weights]  # neighbouring answers share their span
 
     def _locate_by_prefixes(self, chat: Chat, text: str) -> list[Span]:
+        """The last resort, since templates move the system prompt, and treat the last turn differently."""
         spans = []
         for index, turn in enumerate(chat.turns):
             if turn["role"] == "assistant":
@@ -182,22 +243,6 @@ class Template:
                 spans.append((len(before), len(after)))
         return spans
 
-    def _spell_out_tools(self, chat: Chat) -> Chat:
-        """Write tools and calls as JSON text if the template would drop them, and so teach empty answers."""
-        turns, tools = list(chat.turns), chat.tools
-        for index, turn in enumerate(turns):
-            if "tool_calls" in turn and not self.shows_calls:
-                self.notes.add("the chat template shows no tool calls, so they are written into the answers as JSON")
-                calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in turn["tool_calls"]]
-                turns[index] = turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
-                del turns[index]["tool_calls"]
-        if tools and not self.shows_tools:
-            self.notes.add("the chat template shows no tools, so they are written into the system turn as JSON")
-            system = [turns.pop(0)["content"]] if turns and turns[0]["role"] == "system" else []
-            listing = f"<tools>{_json([tool['function'] for tool in tools])}</tools>"
-            turns, tools = [{"role": "system", "content": "\n\n".join([*system, listing])}, *turns], None
-        return Chat(turns, tools)
-
 
 def _marks_hold(text: str, spans: list[Span], answers: list[Turn]) -> bool:
     """Whether generation marks enclose every piece of the answers that the text has."""
@@ -208,34 +253,3 @@ def _marks_hold(text: str, spans: list[Span], answers: list[Turn]) -> bool:
         if (outside := missing_kinds(chat, text[begin:end])) and outside - missing_kinds(chat, text):
             return False
     return True
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _as_the_users(chat: Chat, role: str) -> Chat:
-    """Give the turns of a role to the user, joined to any of the user's own beside them."""
-    turns: list[Turn] = []
-    for turn in chat.turns:
-        turn = {"role": "user", "content": turn["content"]} if turn["role"] == role else turn
-        if turns and turn["role"] == turns[-1]["role"] == "user":
-            turn = turn | {"content": f"{turns.pop()['content']}\n\n{turn['content']}"}
-        turns.append(turn)
-    return Chat(turns, chat.tools)
-
-
-def _alternating(chat: Chat) -> Chat:
-    """Join neighbouring turns of one side, for a template that takes only a user and an assistant by turns."""
-    turns: list[Turn] = [{"role": "user", "content": ""}]
-    for turn in chat.turns:
-        last = turns[-1]
-        if (turn["role"] == "assistant") != (last["role"] == "assistant"):
-            turns.append(turn | {"role": "assistant" if last["role"] == "user" else "user"})
-            continue
-        last["content"] = "\n\n".join(filter(None, [last["content"], turn["content"]]))
-        if "tool_calls" in turn:
-            last["tool_calls"] = last.get("tool_calls", []) + turn["tool_calls"]
-        if "weight" in turn:
-            last["weight"] = 0
-    return Chat(turns, chat.tools)

@@ -40,7 +40,17 @@ _ANY_ROLE = rf"""\s*["'](?:{"|".join(_ROLES)})["']"""
 _PASSED_ON: tuple[Literal["name", "tool_call_id"], ...] = ("name", "tool_call_id")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _SWITCHES = ("weight", "loss_weight", "loss", "train", "training")  # whether an answer is imitated
-_KNOWN = {"role", "from", "content", "value", "tool_calls", "function_call", *_PASSED_ON, *_REASONING, *_SWITCHES}
+_CONTENT = ("content", "value", "parts")
+_KNOWN = {"role", "from", "tool_calls", "function_call", *_CONTENT, *_PASSED_ON, *_REASONING, *_SWITCHES}
+# What each type of a message's part holds.
+_PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("reasoning", "reasoning_text", "thinking", "redacted_thinking"), "reasoning"),
+    **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
+    **dict.fromkeys(("tool_result", "function_call_output"), "result"),
+    **dict.fromkeys(("image", "image_url", "input_image", "audio", "input_audio", "video"), "media"),
+}
+_TEXT_OF_PART = ("text", "value", "content", "refusal", "output", *_REASONING)
 
 
 def fields_of(record: object, what: str) -> JsonObject:
@@ -77,9 +87,18 @@ def as_text(value: object, what: str) -> str:
 
 
 def _text_of_part(part: JsonObject) -> object:
-    if part.get("type", "text") not in ("text", "input_text", "output_text"):
+    return _held_by(part) if _kind_of(part) == "text" else None
+
+
+def _kind_of(part: object) -> str | None:
+    """What a message's part holds, as `_PARTS` calls it."""
+    if not isinstance(part, dict):
         return None
-    return next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
+    return "reasoning" if part.get("thought") is True else _PARTS.get(str(part.get("type", "text")))
+
+
+def _held_by(part: JsonObject, default: object = None) -> object:
+    return next((part[key] for key in _TEXT_OF_PART if part.get(key) is not None), default)
 
 
 def holds_turns(cell: str) -> bool:
@@ -122,7 +141,7 @@ def read_turns(value: object, what: str, unread: set[str]) -> list[Turn]:
     for number, turn in enumerate(as_list(value, what), 1):
         fields = fields_of(turn, f"turn {number} of {what}")
         unread |= {f"{what}.{name}" for name in fields.keys() - _KNOWN if fields[name] not in ("", [], {})}
-        turns.append(_turn(fields, number))
+        turns += [_turn(piece, number) for piece in _with_parts_sorted(fields, number)]
     return turns
 
 
@@ -130,22 +149,61 @@ def read_tools(value: object) -> list[JsonObject] | None:
     tools = as_list(value, "tools")
     if not all(isinstance(tool, dict) for tool in tools):
         raise InputError(f"each of the tools must be an object, not {brief(tools)}.")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+    return [tool if "function" in tool else _function(tool) for tool in tools] or None
+
+
+def _function(tool: JsonObject) -> JsonObject:
+    renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}  # Anthropic's word
+    return {"type": "function", "function": renamed}
+
+
+def _with_parts_sorted(fields: JsonObject, number: int) -> list[JsonObject]:
+    """Move a turn's parts of reasoning and calls into its fields. Parts with tool results become turns before it."""
+    content = next((fields[name] for name in _CONTENT if name in fields), None)
+    parts = content if isinstance(content, list) else [content]
+    if _ROLES.get(_role_of(fields)) == "tool" or _role_of(fields) == "function_call" or not any(map(_kind_of, parts)):
+        return [fields | {"content": content}]
+    thoughts, calls, results = ([p for p in parts if _kind_of(p) == kind] for kind in ("reasoning", "call", "result"))
+    rest = [part for part in parts if _kind_of(part) not in ("reasoning", "call", "result")]
+    turn = fields | {"content": rest}
+    if reasoning := "".join(as_text(_held_by(part, ""), f"the reasoning in turn {number}") for part in thoughts):
+        turn[_REASONING[0]] = reasoning
+    if calls:
+        turn["tool_calls"] = [call for part in calls for call in as_list(part.get("value", part), "a tool call")]
+    before: list[JsonObject] = []
+    for part in results:
+        ids = [part[key] for key in ("tool_use_id", "tool_call_id", "call_id") if key in part]
+        before.append({"role": "tool", "content": _held_by(part, "")} | ({"tool_call_id": ids[0]} if ids else {}))
+    return [*before, turn] if rest or calls or not results else before
+
+
+def _role_of(fields: JsonObject) -> str:
+    return str(fields.get("role", fields.get("from", ""))).strip().lower()
+
+
+def _tool_result(content: object, what: str) -> str:
+    """Return a result as text. Typed parts are read as in any turn, and any other value is written as JSON."""
+    parts = content if isinstance(content, list) else [content]
+    is_typed = all(_kind_of(part) and "type" in part for part in parts)
+    if is_typed and any(_kind_of(part) == "media" or _held_by(part) is not None for part in parts):
+        texts = (_tool_result(_held_by(p, ""), what) if _kind_of(p) == "result" else as_text([p], what) for p in parts)
+        return "".join(texts)
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
 
 
 def _turn(fields: JsonObject, number: int) -> Turn:
-    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-    if role is None:
+    role, content = _role_of(fields), fields["content"]
+    if not role:
         raise InputError(f"turn {number} has no role.")
-    if (role := str(role).strip().lower()) not in _ROLES:
+    if role not in _ROLES:
         raise unknown("role", role, ("system", "user", "assistant", "tool"))
     calls = as_list(fields.get("tool_calls", fields.get("function_call", [])), "tool_calls")
     if role == "function_call":
         calls, content = as_list(content, f"the call in turn {number}"), ""
     if content is None and not calls and not any(fields.get(name) for name in _REASONING):
         raise InputError(f"turn {number} has no content.")
-    if _ROLES[role] == "tool" and not isinstance(content, str):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+    if _ROLES[role] == "tool":
+        content = _tool_result(content, f"turn {number}")
 
     turn: Turn = {"role": _ROLES[role], "content": as_text("" if content is None else content, f"turn {number}")}
     for name in _PASSED_ON:
@@ -164,7 +222,7 @@ def _call(fields: JsonObject) -> ToolCall:
     function = fields_of(fields.get("function", fields), "a tool call")
     if "name" not in function:
         raise InputError("a tool call has no name.")
-    arguments = function.get("arguments", {})
+    arguments = function.get("arguments", function.get("input", {}))
     if isinstance(arguments, str):  # as OpenAI writes them; a template would quote them a second time
         arguments = next(iter(as_list(arguments, "the arguments of a tool call")), {})
     call = ToolCall(type="function", function={"name": as_text(function["name"], "a name"), "arguments": arguments})
