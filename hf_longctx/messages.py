@@ -13,7 +13,9 @@ logger = logging.getLogger("hf_longctx")
 
 LARGEST_SIZE = 2**31 - 1  # packed rows store their positions in 32 bits
 SECONDS_BETWEEN_LINES = 30  # of progress, in a log
-_NO_SIZES = ("seed", "limit", "rope_theta")
+# Settings with another limit. Something is built or started for each sample, trial or worker before the work begins.
+_LARGEST = {"samples": 10**5, "budget": 10**5, "search_documents": 10**5, "workers": 1024, "seed": 2**63 - 1}
+_LARGEST |= {"limit": 2**63 - 1, "rope_theta": 10**38}  # float32 holds no larger base
 
 
 class InputError(ValueError):
@@ -50,8 +52,9 @@ def check_known(what: str, names: Iterable[str], known: Collection[str]) -> None
 def check_sizes(settings: Mapping[str, object]) -> None:
     """Refuse a whole number that is too large to be a length or a count."""
     for name, value in settings.items():
-        if isinstance(value, int) and value > LARGEST_SIZE and name not in _NO_SIZES:
-            raise InputError(f"{name} must be at most {LARGEST_SIZE:,}, not {value:,}.")
+        largest = _LARGEST.get(name, LARGEST_SIZE)
+        if isinstance(value, int) and value > largest:
+            raise InputError(f"{name} must be at most {largest:,}, not {value:,}.")
 
 
 def draws_bars() -> bool:

@@ -2,10 +2,11 @@
 
 import contextlib
 import datetime
-import itertools
 import logging
+import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,12 +22,19 @@ from hf_longctx.messages import SECONDS_BETWEEN_LINES, InputError, check_sizes, 
 
 
 class _Command(TyperCommand):
-    """Reads lengths, refuses a number that is too large, and keeps every --question, not only the last."""
+    """Reads lengths, and refuses a flag whose value would be lost and a number that is too large."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--question=") else [arg])]
-        ctx.meta["questions"] = [value for flag, value in itertools.pairwise(words) if flag == "--question"]
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
         rest = super().parse_args(ctx, args)
+        for option, times in Counter(given).items():
+            is_switch = getattr(option, "is_flag", False) and not option.secondary_opts
+            if times > 1 and not option.multiple and not is_switch:
+                flag = " or ".join(option.opts + option.secondary_opts)
+                raise InputError(f"{flag} is given {times} times, and only one could count. Give it once.")
+        for name, value in ctx.params.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise InputError(f"{name} must be a finite number, not {value}.")
         common.read_lengths(ctx.params)
         check_sizes(ctx.params)
         return rest

@@ -12,10 +12,10 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hf_longctx.messages import InputError, check_sizes
-from hf_longctx.models.extension import METHODS
+from hf_longctx.models.extension import METHODS, method_parameters, untrained_method
 from hf_longctx.training.recipe.fields import Dtype
 from hf_longctx.training.recipe.lengths import read_length
 
@@ -24,7 +24,9 @@ ModelArgument = Annotated[str, typer.Argument(help="A Hub id or a folder.", show
 TokenizerOption = Annotated[str | None, typer.Option(help="A Hub id or a folder. Default: the model's.")]
 DtypeOption = Annotated[Dtype, typer.Option(help="The weights' type.")]
 DeviceOption = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the accelerator, if any.")]
-MethodOption = Annotated[str, typer.Option(help=f"How to extend: {', '.join(METHODS)}.")]
+MethodOption = Annotated[
+    str | None, typer.Option(help=f"How to extend: {', '.join(METHODS)}. Default: the best one without training.")
+]
 ParamOption = Annotated[
     list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Of the method, such as rope_theta=500000.")
 ]
@@ -75,9 +77,15 @@ def with_options(shared: type) -> Callable[[Callable[..., None]], Callable[..., 
 
 
 def assignments(items: Iterable[str] | None) -> dict[str, str]:
-    if bad := [item for item in items or () if "=" not in item]:
-        raise InputError(f"Expected NAME=VALUE, not {bad[0]!r}.")
-    return dict(item.split("=", 1) for item in items or ())
+    """Read the values of a flag that takes NAME=VALUE."""
+    found: dict[str, str] = {}
+    for item in items or ():
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f"Expected NAME=VALUE, not {item!r}.")
+        if found.setdefault(name, value) != value:
+            raise InputError(f"{name} is given as both {found[name]!r} and {value!r}. Give it once.")
+    return found
 
 
 def with_template_arguments(tokenizer: PreTrainedTokenizerBase, items: Iterable[str] | None) -> PreTrainedTokenizerBase:
@@ -94,10 +102,20 @@ def with_template_arguments(tokenizer: PreTrainedTokenizerBase, items: Iterable[
     return tokenizer
 
 
-def extension(max_length: int | None, method: str, params: Iterable[str] | None) -> dict[str, Any]:
-    """Turn the flags into the arguments of `extend_context`. Without a `max_length` there are none."""
+def extension(
+    max_length: int | None,
+    method: str | None,
+    params: Iterable[str] | None,
+    config: PreTrainedConfig | None = None,
+    stock: bool = False,
+) -> dict[str, Any]:
+    """Turn the flags into the arguments of `extend_context`. Without a `max_length` there are none.
+
+    The default method is the best one without training for the model of `config`, or with `stock` for its export. If
+    that method does not take the parameters, it is YaRN.
+    """
     if max_length is None:
-        if params or method != "yarn":
+        if params or method not in (None, "yarn"):
             raise InputError("--method and --param say how to extend the model, so they need --max-length.")
         return {}
     try:
@@ -105,6 +123,9 @@ def extension(max_length: int | None, method: str, params: Iterable[str] | None)
     except json.JSONDecodeError as error:
         raise InputError(f"A --param takes a number or a list of numbers, not {error.doc!r}.") from None
     check_sizes(values)
+    if method is None:
+        best = untrained_method(config, stock) if config else "yarn"
+        method = best if values.keys() <= set(method_parameters(best)) else "yarn"
     return values | {"max_length": max_length, "method": method}
 
 
@@ -113,6 +134,11 @@ def pick_device(name: str | None) -> torch.device:
         return torch.empty(0, device=name or torch.accelerator.current_accelerator(check_available=True)).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"Cannot use the device {name}: {str(error).splitlines()[0]}") from None
+
+
+def dtype_for(dtype: str, device: torch.device) -> str:
+    """The type to run a model in. A CPU is faster and more exact in float32 than in a checkpoint's half precision."""
+    return "float32" if dtype == "auto" and device.type == "cpu" else dtype
 
 
 def report(work: Callable[[], Shown | None], show: Callable[[Shown], object], as_json: bool) -> None:

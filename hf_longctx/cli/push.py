@@ -8,6 +8,7 @@ import typer
 
 from hf_longctx.checkpoints.exporting.push import Pushed, push_folder
 from hf_longctx.cli.common import JsonFlag, print_table, report
+from hf_longctx.hub.contents import check_verdict
 
 
 def push(
@@ -19,9 +20,12 @@ def push(
     revision: Annotated[str | None, typer.Option(help="A branch, which is created if need be.")] = None,
     message: Annotated[str | None, typer.Option(help="Of the commit.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files, and upload nothing.")] = False,
+    push_failed: Annotated[bool, typer.Option("--push-failed", help="Push even if its verdict failed.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Upload a model to the Hub. The token is that of `hf auth login`, or HF_TOKEN."""
+    if not push_failed:
+        check_verdict(folder)
     work = partial(push_folder, folder, repo_id, stock=stock, base=base, private=private, revision=revision)
     report(lambda: work(message=message, dry_run=dry_run), _show, as_json)
 

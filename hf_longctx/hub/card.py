@@ -43,7 +43,7 @@ def render(facts: Facts, place: Place) -> ModelCard:
     if place.adapter:
         base = (name := place.adapter.get("base_model_name_or_path")) and public_name(name)
     vocabulary = place.source if place.has_tokenizer else base if is_hub_id(base) else None
-    values = {"evaluations": {}, **facts, "place": place, "base": base, "vocabulary": vocabulary}
+    values = {"evaluations": {}, "servers": {}, **facts, "place": place, "base": base, "vocabulary": vocabulary}
     text = _template().render(values, install=Markup(INSTALL))
     return ModelCard(f"---\n{_metadata(facts, place, base).to_yaml()}\n---\n\n{text}\n")
 

@@ -31,6 +31,17 @@ def check_repo_id(repo_id: str) -> None:
         raise InputError(f"{repo_id!r} is no name for a repository. Give one such as my-name/my-model.") from None
 
 
+def check_verdict(folder: Path) -> None:
+    """Refuse a model whose extension was measured, and did not work."""
+    path = folder / "report.json"
+    verdict = read_json(path).get("verdict") if path.is_file() else None
+    if isinstance(verdict, dict) and verdict.get("worked") is False:
+        raise InputError(
+            f"The verdict on {folder} is that it does not work. {verdict.get('sentence', '')} "
+            "Add --push-failed to push it anyway."
+        )
+
+
 def contents_of(folder: Path, repo_id: str, base: str | None = None) -> Contents:
     """Check the folder and list what to upload. `base` is the Hub id of an adapter's base, if it names a local one."""
     check_repo_id(repo_id)

@@ -20,6 +20,7 @@ from transformers.utils import cached_file
 from hf_longctx.hub.card import Facts, Place, render
 from hf_longctx.hub.names import is_hub_id
 from hf_longctx.messages import InputError, say_once
+from hf_longctx.outputs.whole import whole_file, write_bytes, write_json
 
 CARD, FACTS = "README.md", "provenance.json"
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
@@ -29,13 +30,13 @@ _MARK = "<!-- Written by hf_longctx, and rewritten at every save until you edit 
 
 def write_card(folder: Path, facts: Facts) -> None:
     """Replace the folder's facts, and write its card from them. A card that the user edited is kept."""
-    (folder / FACTS).write_text(json.dumps({"format_version": FACTS_VERSION} | facts, indent=2) + "\n", "utf-8")
+    write_json(folder / FACTS, {"format_version": FACTS_VERSION} | facts)
     if (folder / CARD).is_file() and is_edited((folder / CARD).read_bytes()):
         say_once(
             f"{folder / CARD} was not written by hf_longctx or was edited, so it is kept. Delete it for a new one."
         )
     else:
-        (folder / CARD).write_bytes(card_for(folder, facts))
+        write_bytes(folder / CARD, card_for(folder, facts))
 
 
 def update_card(folder: Path, **parts: Mapping[str, object]) -> None:
@@ -50,7 +51,7 @@ def copy_measurements(source: Path, target: Path) -> Facts:
     facts = read_facts(source) or {}
     for name in (Path(found["plot"]).name for found in facts.get("evaluations", {}).values() if found["plot"]):
         if (source / name).is_file():
-            shutil.copyfile(source / name, target / name)
+            _copy(source / name, target / name)
     return {name: facts[name] for name in ("evaluations", "metadata") if name in facts}
 
 
@@ -59,7 +60,12 @@ def copy_from_source(source: str, names: tuple[str, ...], folder: Path) -> None:
     for name in names if source else ():
         path = _downloaded(source, name) if is_hub_id(source) else Path(source, name)
         if path and path.is_file() and path.resolve() != (folder / name).resolve():
-            shutil.copyfile(path, folder / name)
+            _copy(path, folder / name)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with whole_file(target) as part:
+        shutil.copyfile(source, part)
 
 
 @functools.cache

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.shapes import Asked
 from hf_longctx.messages import InputError
-from hf_longctx.models.config import BackboneConfig
 
 Exchange = tuple[str, str]  # a question and its answer
 
+_COUNTED = 1 << 18  # tokens. So many are counted in a moment, and the count tells the user what length to ask for.
 # A checkpoint's generation_config.json may set any of these, and each changes which token is chosen.
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
 
@@ -33,16 +33,28 @@ def question_prompt(
     return encoder.prompt("\n\n".join(f"{q} {a}".rstrip() for q, a in zip(said[::2], said[1::2])), chat)
 
 
-def fits(config: BackboneConfig, tokens: int) -> bool:
+def fits(config: PreTrainedConfig, tokens: int) -> bool:
     return config.length_limit is None or tokens <= config.length_limit
 
 
-def check_fits(config: BackboneConfig, tokens: int) -> None:
+def check_fits(config: PreTrainedConfig, tokens: int) -> None:
     if not fits(config, tokens):
-        raise InputError(
-            f"The prompt and the answer take up to {tokens:,} tokens, but the model reads {config.context_length:,}. "
-            "Extend it with --max-length, or choose a --strategy: truncate, compress, summarize or map_reduce."
-        )
+        raise _too_long(config, f"The prompt and the answer take up to {tokens:,} tokens")
+
+
+def check_text(config: PreTrainedConfig, encoder: Encoder, text: str) -> None:
+    """Refuse a text that is far too long, without tokenising all of it. `check_fits` tells the size of any other."""
+    if config.length_limit is not None:
+        most = max(2 * config.length_limit, _COUNTED)
+        if len(text) > most and encoder.count(text, most) > most:
+            raise _too_long(config, f"The text has more than {most:,} tokens")
+
+
+def _too_long(config: PreTrainedConfig, cause: str) -> InputError:
+    return InputError(
+        f"{cause}, but the model reads {config.context_length:,}. "
+        "Extend it with --max-length, or choose a --strategy: truncate, compress, summarize or map_reduce."
+    )
 
 
 def stop_tokens(model: PreTrainedModel) -> list[int]:

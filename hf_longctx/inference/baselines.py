@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from hf_longctx.data.passages import split_text
 from hf_longctx.data.shapes import Asked
 from hf_longctx.inference.reader import Reader
+from hf_longctx.inference.replies import before_next_question
 from hf_longctx.messages import InputError
 
 _PASSAGE = 256  # tokens
@@ -99,7 +100,8 @@ def map_reduce(reader: Reader, question: Question, window: int) -> Answer:
         return truncate(reader, question, window)
     parts = split_text(reader.encoder, question.context, room)
     answers = [truncate(reader, replace(question, context=text), window) for text, _ in parts]
-    listing = _PARTS + "\n".join(f"- {' '.join(answer.text.split())}" for answer in answers)
+    lines = (" ".join(before_next_question(answer.text).split()) for answer in answers)
+    listing = _PARTS + "\n".join(f"- {line}" for line in lines)
     return _go_on(map_reduce, reader, question, listing, window).after(answers)
 
 

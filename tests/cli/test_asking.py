@@ -64,7 +64,7 @@ def test_several_questions_from_the_command(flags, cli):
     line = f"{GENERATE} {flags} --json"
     first, second = cli(f"{line} --question Who? --question=Why=so?")["answers"]
     assert first == cli(f"{line} --question Who?")["answers"][0] and second["cached_tokens"] > 770
-    alone = cli(f"{line} --question Why=so?")
+    (alone,) = cli(f"{line} --question Why=so?")["answers"]
     assert (second["question"], second["answer"]) == ("Why=so?", alone["answer"])
     printed = cli(f"{GENERATE} {flags} --question Who? --question Why=so?")
     assert printed == f"> Who?\n{first['answer']}\n> Why=so?\n{second['answer']}\n"
@@ -74,12 +74,13 @@ def test_chat_remembers_forgets_and_survives_a_question_that_is_too_long(cli, mo
     monkeypatch.setattr("sys.stdin", io.StringIO(f"Who?\n\nWhy?\r\n/new\n{'x' * 999}\nWhy?\n/quit\nMore?\n"))
     first, second, fresh = cli(GENERATE.replace("generate", "chat") + " --json")["answers"]
     assert second["prompt_tokens"] == first["prompt_tokens"] + len(first["answer"].strip() + "[user]Why?[assistant]")
-    assert fresh["answer"] == cli(f"{GENERATE} --question Why? --json")["answer"] and fresh["cached_tokens"] > 770
+    (alone,) = cli(f"{GENERATE} --question Why? --json")["answers"]
+    assert fresh["answer"] == alone["answer"] and fresh["cached_tokens"] > 770
     assert "but the model reads 1,024" in caplog.text
 
 
 def test_a_text_that_does_not_fit_is_offered_the_baselines(cli, caplog):
-    line = "generate llama --file texts/a.txt --max-length 128 --max-new-tokens 6 --question tide?"
+    line = "generate llama --file texts/a.txt --max-length 128 --method yarn --max-new-tokens 6 --question tide?"
     assert "--strategy" in cli(line, fails=True) and "Did you mean" in cli(f"{line} --strategy compres", fails=True)
     reader = Reader.load("llama", extension={"max_length": 128})
     wanted = compress(

@@ -46,8 +46,8 @@ def test_generate_reads_in_chunks_what_stock_reads_at_once(cli):
     turn = {"role": "user", "content": Path("texts/a.txt").read_text().rstrip() + "\n\nWhen?"}
     prompt = tokenizer().apply_chat_template([turn], add_generation_prompt=True, return_tensors="pt")
     wanted = tokenizer().decode(load("plain").generate(**prompt, max_new_tokens=8)[0, -8:])
-    assert cli(f"{command} --max-length 1024 --json")["answer"] == wanted
-    assert cli(f"{command} --max-length 1024") == wanted + "\n"
+    assert cli(f"{command} --max-length 1024 --method yarn --json")["answers"][0]["answer"] == wanted
+    assert cli(f"{command} --max-length 1024 --method yarn") == wanted + "\n"
 
 
 def test_the_decay_plot(cli):
@@ -107,9 +107,8 @@ def samples(path):
 def test_synthesize_from_aligned_files(form, cli):
     for name, line in {"src": "s{n}", "ref": "t{n}", "ids": "doc{d}"}.items():
         Path(name).write_bytes("".join(line.format(n=n, d=n // 3) + "\r\n" for n in range(60)).encode())
-    command = (
-        f"data synthesize src ref --document-ids ids --tokenizer llama --length 200 --form {form} --instruction Go"
-    )
+    any_length = f"data synthesize src ref --document-ids ids --tokenizer llama --form {form} --instruction Go"
+    command = f"{any_length} --length 200"
     report = cli(f"{command} --output a.jsonl --json")
     found, sizes = samples("a.jsonl")
     assert report["tokens"] == sum(sizes) and max(sizes) <= 200 and min(sizes[:-1]) > 130
@@ -125,7 +124,7 @@ def test_synthesize_from_aligned_files(form, cli):
     cli(f"{command} --output c.jsonl --seed 1")
     assert samples("b.jsonl")[0][: len(found)] == found != samples("c.jsonl")[0] and len(samples("b.jsonl")[0]) == 30
     assert "exists already" in cli(f"{command} --output a.jsonl", fails=True)
-    assert "No pair fits" in cli(f"{command} --output d.jsonl --length 5", fails=True)
+    assert "No pair fits" in cli(f"{any_length} --output d.jsonl --length 5", fails=True)
     Path("ref").write_text("t0\n")
     assert "src has 60, ref has 1" in cli(f"{command} --output d.jsonl", fails=True) and not list(Path().glob("d.*"))
 

@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 
 from hf_longctx import LongCtxTrainer, from_checkpoint
+from hf_longctx.cli import main
 from hf_longctx.cli.common import print_table, report
-from hf_longctx.training.recipe.resume import only_run_in
+from hf_longctx.outputs.whole import locked
 from tests.helpers import tokenizer
 
 
 def test_every_file_is_read(cli):
     line = "generate llama --max-new-tokens 1 --max-length 4096 --json"
     a, b, both = (
-        cli(line + files)["prompt_tokens"]
+        cli(line + files)["answers"][0]["prompt_tokens"]
         for files in (" --file texts/a.txt", " --file texts/b.txt", " --file texts/a.txt --file texts/b.txt")
     )
     assert both == a + b + len("\n\n")
@@ -24,6 +25,30 @@ def test_every_file_is_read(cli):
 
 def test_flags_that_would_be_passed_over(cli):
     assert "--max-length" in cli("generate llama --question Who? --method linear", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("extend llama out --max-length 64 --max_length=128", "--max-length is given 2 times"),
+        ("generate llama --question Who? --chat --no-chat", "--chat or --no-chat is given 2 times"),
+        ("plan llama --length 8 --devices 1 --devices 2", "--devices is given 2 times"),
+        ("extend llama out --max-length 64 --param factor=2 --param factor=4", "factor is given as both"),
+        ("eval recall llama --samples 2000000000", "samples must be at most 100,000"),
+        (f"generate llama --question Who? --max-new-tokens {2**31 - 1}", "but the model reads 32"),
+        ("window llama out --data texts --keep nan", "must be a finite number"),
+    ],
+)
+def test_a_value_that_would_be_lost_or_never_end_is_refused(line, cause, cli):
+    Path("llama/model.safetensors").unlink()
+    assert cause in cli(line, fails=True)
+
+
+def test_a_log_holds_no_bars(cli, capsys):
+    capsys.readouterr()
+    with pytest.raises(SystemExit):
+        main(["eval", "perplexity", "llama", "--data", "texts", "--length", "16", "--short-length", "0"])
+    assert not re.search("[\r\x1b]", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +105,8 @@ def test_output_is_whole_and_literal(capsys, monkeypatch):
 def test_arguments_for_the_chat_template(cli):
     Path("llama/chat_template.jinja").write_text("{{ messages[-1].content }}{{ '!!!' if thinking is false }}")
     line = "generate llama --question Who? --max-new-tokens 1 --json"
-    assert cli(f"{line} --template-arg thinking=False")["prompt_tokens"] == cli(line)["prompt_tokens"] + 3
+    (told,), (usual,) = cli(f"{line} --template-arg thinking=False")["answers"], cli(line)["answers"]
+    assert told["prompt_tokens"] == usual["prompt_tokens"] + 3
     assert "no variable" in cli(f"{line} --template-arg thought=false", fails=True)
 
 
@@ -111,7 +137,7 @@ def test_runs_that_could_not_do_what_was_asked(cli):
         json.dumps({"path": f"texts/{name}.txt", "weight": weight}) for name, weight in {"a": 1e9, "b": 1}.items()
     ]
     assert "Bring them closer" in cli(f"{TRAIN} --data", *sources, fails=True)
-    with only_run_in(Path("out")):
+    with locked(Path("out")):
         assert "Another run" in cli(f"{TRAIN} --data texts --resume", fails=True)
     assert not Path("out").exists()
 

@@ -102,3 +102,10 @@ def test_transformers_blank_form_is_no_edit():
 def test_the_layers_are_named_in_words(tmp_path):
     tiny("hybrid", mixers=["mamba2", "none", "short_conv", "none"], mlp_layers=[1, 3]).save_pretrained(tmp_path)
     assert "| 1 Mamba-2, 2 feed-forward, 1 short convolution |" in (tmp_path / "README.md").read_text()
+
+
+def test_an_export_s_card_says_what_servers_make_of_it(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    assert "| Server |" not in (tmp_path / "README.md").read_text()
+    update_card(tmp_path, servers={"llama.cpp": "runs this model"})
+    assert "| llama.cpp | runs this model |" in (tmp_path / "README.md").read_text()

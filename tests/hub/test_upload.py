@@ -125,3 +125,13 @@ def test_what_is_on_the_hub_already(hub, tmp_path):
     assert files["README.md"] == edited and json.loads(files["config.json"])["max_position_embeddings"] == 128
     with pytest.raises(lc.InputError, match="holds a model"):
         lc.add_lora(model).push_to_hub("me/x", base="me/base")
+
+
+def test_a_model_whose_verdict_failed_is_pushed_only_on_request(hub, cli):
+    report = Path("llama/report.json")
+    report.write_text(json.dumps({"verdict": {"worked": False, "sentence": "The extension failed."}}))
+    for flags in ("", "--dry-run", "--stock"):
+        assert "The extension failed. Add --push-failed" in cli(f"push llama me/model {flags}", fails=True)
+    assert cli("push llama me/model --push-failed --json")["commit"]
+    report.write_text(json.dumps({"verdict": {"worked": None}}))
+    assert cli("push llama me/model --dry-run --json")["left_out"] == ["report.json"]
