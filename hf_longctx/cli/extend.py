@@ -7,6 +7,7 @@ import typer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_longctx.checkpoints.exporting.rewrite import Rewritten, rewrite
+from hf_longctx.checkpoints.load import read_config
 from hf_longctx.cli import common
 from hf_longctx.cli.convert import OutputArgument, show_saved
 from hf_longctx.cli.evaluation import run as eval_run
@@ -15,10 +16,10 @@ from hf_longctx.data.reading.sources import as_source
 from hf_longctx.evaluation.longrope import search_longrope
 from hf_longctx.evaluation.reports.files import REPORT
 from hf_longctx.evaluation.saved_verdict import verdict_on
-from hf_longctx.evaluation.verdict import VerdictReport
+from hf_longctx.evaluation.verdict import MOST_ROWS, VerdictReport
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError
-from hf_longctx.outputs.whole import write_json
+from hf_longctx.outputs.whole import locked, write_json
 
 
 class Judged(Rewritten):
@@ -29,7 +30,7 @@ def extend(
     model: common.ModelArgument,
     output: OutputArgument,
     max_length: Annotated[int, common.length_option("The context length to reach.", least=0)],
-    method: common.MethodOption = "yarn",
+    method: common.MethodOption = None,
     param: common.ParamOption = None,
     stock: Annotated[bool, typer.Option("--stock", help="Save a plain transformers model.")] = False,
     search: Annotated[list[str] | None, typer.Option(help="For longrope: long text to search the factors on.")] = None,
@@ -37,7 +38,8 @@ def extend(
     budget: Annotated[int, typer.Option(min=1, help="Trials of the search.")] = 64,
     verdict: Annotated[bool, typer.Option("--verdict", help="Measure whether the extension worked.")] = False,
     data: Annotated[list[str] | None, typer.Option(help="For the verdict: your text. May repeat.")] = None,
-    samples: Annotated[int, typer.Option(min=1, help="For the verdict: rows that each model reads.")] = 4,
+    questions: Annotated[list[str] | None, typer.Option(help="For the verdict: your questions. May repeat.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="For the verdict: the most rows to read.")] = MOST_ROWS,
     seed: int = 0,
     device: common.DeviceOption = None,
     tokenizer: common.TokenizerOption = None,
@@ -47,12 +49,14 @@ def extend(
     """Extend a model's context, without training.
 
     A search keeps its trials in OUTPUT.search.json, and goes on from there when the command is run again.
+    If a verdict fails the model, it is saved all the same, and the exit status is 3.
     """
     if search and method != "longrope":
         raise InputError("--search needs --method longrope.")
-    if data and not verdict:
-        raise InputError("--data needs --verdict.")
-    extension, sources = common.extension(max_length, method, param), [as_source(path).open() for path in search or []]
+    if (data or questions) and not verdict:
+        raise InputError("--data and --questions need --verdict.")
+    extension = common.extension(max_length, method, param, read_config(model)[1], stock)
+    sources = [as_source(path).open() for path in search or []]
     place = common.pick_device(device)
 
     def find(loaded: PreTrainedModel, vocabulary: PreTrainedTokenizerBase) -> dict[str, object]:
@@ -68,16 +72,24 @@ def extend(
 
     def save_and_judge() -> Judged:
         vocabulary = load_tokenizer(tokenizer or model)
-        documents = eval_run.documents(data, vocabulary) if data else []  # faulty text is refused before any saving
-        saved = save()
-        found = verdict_on(output, model, vocabulary, documents, data or [], samples=samples, device=place)
-        write_json(output / REPORT, {"verdict": found})
+        documents = eval_run.documents(data, vocabulary) if data else []  # faulty input is refused before any saving
+        eval_run.questions(questions)
+        saved, own = save(), questions or []
+        with locked(output):
+            found = verdict_on(
+                output, model, vocabulary, documents, data or [], samples=samples, questions=own, device=place
+            )
+            write_json(output / REPORT, {"verdict": found})
+        judged.append(found)
         return {**saved, "verdict": found}
 
+    judged: list[VerdictReport | None] = []
     if verdict:
         common.report(save_and_judge, _show, as_json)
     else:
         common.report(save, show_saved, as_json)
+    if any(found and found["outcome"] == "failed" for found in judged):
+        raise typer.Exit(eval_run.NOT_PASSED)
 
 
 def _show(result: Judged) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hf_longctx.layers.rope import frequencies
 from hf_longctx.messages import InputError
+from hf_longctx.models import features
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import extend_context
-from hf_longctx.models.stock.config import StockConfig, needs_our_backbone
 
 UNCHANGED = "unchanged"
 
@@ -20,8 +20,7 @@ def rope_decay(config: BackboneConfig, max_length: int, methods: Sequence[str]) 
 
     It is NaN where a window hides the key. Beyond `lm_infinite`'s window, it is the score of a sink token.
     """
-    if isinstance(config, StockConfig):
-        raise needs_our_backbone("The decay plot", config)
+    features.require(config, "layers", "The decay plot")
     if not config.uses_rope:
         raise InputError("This model has no RoPE.")
     extended = {method: extend_context(deepcopy(config), max_length, method) for method in methods}

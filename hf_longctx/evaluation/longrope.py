@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from hf_longctx.inference.losses import Document, position_losses
-from hf_longctx.messages import InputError, logger
-from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.messages import InputError, logger, progress
+from hf_longctx.models.decoder import Decoder
 from hf_longctx.models.extension import Plan, extension_fields, make_plan, ramp_factors, set_extension
 from hf_longctx.outputs.whole import write_json
 
@@ -26,7 +26,7 @@ class Trial(TypedDict):
 
 
 def search_longrope(
-    model: CausalLM,
+    model: PreTrainedModel,
     documents: Sequence[Document],
     max_length: int,
     *,
@@ -50,12 +50,15 @@ def search_longrope(
         raise InputError("The search needs a budget of 1 or more, and finds long_factor itself.")
     if unused := len(documents) - len(texts):
         logger.warning(f"{unused} documents are shorter than {max_length:,} tokens and are not used.")
-    weights = model.model.layers[-1].mixer_norm.weight.tolist()
+    last_layer = Decoder(model).layers()[-1]
+    weights = next(
+        (p.tolist() for name, p in last_layer.named_parameters() if "norm" in name), []
+    )  # tells models apart
     identity = hashlib.sha256(json.dumps([vars(plan), params, seed, texts, weights]).encode()).hexdigest()
     trials = _resume(Path(log), identity) if log else []
 
     before = extension_fields(model.config)
-    bar = tqdm(range(len(trials), budget), "LongRoPE search", budget, initial=len(trials), unit="trial")
+    bar = progress(range(len(trials), budget), "LongRoPE search", total=budget, initial=len(trials), unit="trial")
     try:
         for _ in bar:
             factors = _propose(plan, trials, random.Random(f"{seed} {len(trials)}"))

@@ -3,11 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tqdm.auto import tqdm
-
 from hf_longctx.inference.losses import Document, PositionLosses, Span
 from hf_longctx.inference.reader import DEFAULT_LENGTH, UNREAD, DataNames, Reader, Report, UnreadError
-from hf_longctx.messages import InputError
+from hf_longctx.messages import InputError, progress
 from hf_longctx.ops.logprobs import IGNORE
 
 
@@ -41,7 +39,7 @@ def measure_perplexity(
     if length < 2 or short_length < 0 or short_length in (1, 2):
         raise InputError("length must be at least 2, and short_length 0 or at least 3.")
     whole, short, unread, read, cut = PositionLosses(), PositionLosses(), Counter[str](), 0, 0
-    for given in tqdm(documents, f"Perplexity, {reader.name}", unit="document"):
+    for given in progress(documents, f"Perplexity, {reader.name}", unit="document"):
         ids = [int(token) for token in given["input_ids"][:length]]
         document = {"input_ids": ids, "labels": [int(label) for label in given.get("labels", ids)[:length]]}
         if len(ids) < 2:  # nothing in it is predicted

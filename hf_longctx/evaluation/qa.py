@@ -3,25 +3,19 @@
 import gc
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, TypedDict
 
-import numpy as np
-from tqdm.auto import tqdm
-
-from hf_longctx.data.chats.turns import as_text, fields_of
-from hf_longctx.data.reading.sources import Source
-from hf_longctx.data.shapes import follow
-from hf_longctx.evaluation.longbench import metrics
-from hf_longctx.evaluation.longbench.records import text_list
+from hf_longctx.evaluation.intervals import ratio
+from hf_longctx.evaluation.quiz.items import Item
+from hf_longctx.evaluation.quiz.scoring import METRICS, Metric
 from hf_longctx.inference.baselines import STRATEGIES, Question
 from hf_longctx.inference.reader import LONGEST, DataNames, Reader, Report, UnreadError
-from hf_longctx.messages import InputError
+from hf_longctx.messages import progress
 
-Metric = Literal["f1", "contains"]
 Outcome = Literal["better", "worse", "unclear", "too_few"]
 TUNED = "tuned"
 BASELINES = {"original": "whole", "original, truncate": "truncate", "original, compress": "compress"}
-FEWEST_PAIRS = 10  # a bootstrap's interval is too narrow below this
+FEWEST_PAIRS = 10  # fewer may all agree by chance, and then their interval has no width
 SHORT_PROMPTS = (
     "What is the capital of Portugal?",
     "Name three things that float on water.",
@@ -32,15 +26,7 @@ SHORT_PROMPTS = (
     "Write a Python function that doubles a number.",
     "Why do we have seasons?",
 )
-_SHORT_TOKENS, _RESAMPLES = 32, 4000
-_NAMES = {"context": ("context",), "question": ("question", "input"), "answer": ("answer", "answers")}
-
-
-class Item(NamedTuple):
-    where: str
-    context: str
-    question: str
-    answers: list[str]  # any of them is right
+_SHORT_TOKENS = 32
 
 
 class Result(TypedDict):
@@ -69,39 +55,12 @@ class QaReport(Report):
     results: list[Result]
 
 
-def read_questions(source: Source) -> list[Item]:
-    """Read records with a context, a question, and an answer or several. LongBench's names for them work too."""
-    items = []
-    for where, record in source.records():
-        try:
-            if isinstance(record, InputError):
-                raise record
-            context, question, answer = (_field(fields_of(record, "a record"), name, source) for name in _NAMES)
-            answers = [text for text in text_list(answer, "answer") if text.strip()]
-            items.append(Item(where, as_text(context, "context"), as_text(question, "question"), answers))
-            if not (items[-1].question.strip() and answers):
-                raise InputError("the question or its answer is empty.")
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-    if not items:
-        raise InputError(f"{source} holds no questions.")
-    return items
-
-
-def _field(fields: dict[str, object], name: str, source: Source) -> object:
-    paths = [source.columns[name].strip().lower()] if name in source.columns else _NAMES[name]
-    for path in paths:
-        if (value := follow(fields, path)) is not None:
-            return value
-    raise InputError(f"there is no field {paths[0]!r} among {list(fields)[:8]}. Name yours with --column {name}=YOURS.")
-
-
 def measure_qa(
     original: Callable[[], Reader],
     tuned: Callable[[], Reader],
     items: Sequence[Item],
     *,
-    metric: Metric = "f1",
+    metric: Metric = "words",
     window: int | None = None,
     max_new_tokens: int = 64,
     data: DataNames = None,
@@ -129,7 +88,8 @@ def measure_qa(
         results.append(
             Result(where=item.where, question=item.question, answers=item.answers, given=texts, scores=scores)
         )
-    gains = {name: _gain(results, name) for name in BASELINES}
+    units = _units(items)
+    gains = {name: _gain(results, units, name) for name in BASELINES}
     outcome, sentence = _judge(gains)
     return {
         **reader.describe("qa", data),
@@ -161,7 +121,7 @@ def _baseline_answers(reader: Reader, items: Sequence[Item], window: int, most: 
 
 def _answers(reader: Reader, items: Sequence[Item], strategy: str, window: int, most: int) -> list[str | None]:
     answers: list[str | None] = []
-    with tqdm(items, f"{reader.name}, {strategy}", unit="question", leave=False) as asked:
+    with progress(items, f"{reader.name}, {strategy}", unit="question", leave=False) as asked:
         for item in asked:
             question = Question.as_generate_asks(item.context, item.question, most, reader.chat)
             try:
@@ -174,9 +134,7 @@ def _answers(reader: Reader, items: Sequence[Item], strategy: str, window: int, 
 
 
 def _score(text: str, answers: list[str], metric: Metric) -> float:
-    if metric == "contains":
-        return 100.0 * any(answer.strip().casefold() in text.casefold() for answer in answers)
-    return 100 * max(metrics.f1(text, answer, ()) for answer in answers)
+    return 100 * max(METRICS[metric](text, answer) for answer in answers)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
@@ -184,16 +142,18 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return statistics.fmean(known) if known else None
 
 
-def _gain(results: list[Result], baseline: str) -> Gain:
-    """Return the mean difference in score, with its 95% interval from a bootstrap over the questions."""
-    pairs = ((result["scores"][TUNED], result["scores"][baseline]) for result in results)
-    differences = [ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None]
-    interval = None
-    if len(differences) >= FEWEST_PAIRS:
-        rng, values = np.random.default_rng(0), np.array(differences)
-        means = [rng.choice(values, len(values)).mean() for _ in range(_RESAMPLES)]
-        interval = np.percentile(means, [2.5, 97.5]).tolist()
-    return {"pairs": len(differences), "mean": _mean(differences), "interval": interval}
+def _units(items: Sequence[Item]) -> list[int]:
+    """Number the independent unit of each question. That is its document, unless all are about the same one."""
+    documents = {text: number for number, text in enumerate(dict.fromkeys(item.context for item in items))}
+    return [documents[item.context] for item in items] if len(documents) > 1 else list(range(len(items)))
+
+
+def _gain(results: list[Result], units: list[int], baseline: str) -> Gain:
+    """Return the mean difference in score, with its 95% interval."""
+    pairs = ((unit, result["scores"][TUNED], result["scores"][baseline]) for unit, result in zip(units, results))
+    terms = [(unit, ours - theirs, 1) for unit, ours, theirs in pairs if ours is not None and theirs is not None]
+    interval = ratio(terms)["interval"] if len(terms) >= FEWEST_PAIRS else None
+    return {"pairs": len(terms), "mean": _mean([gain for _, gain, _ in terms]), "interval": interval}
 
 
 def _judge(gains: dict[str, Gain]) -> tuple[Outcome, str]:

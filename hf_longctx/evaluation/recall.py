@@ -1,32 +1,24 @@
-"""Measures recall: whether a model finds what lies far back. One pass over a row scores all of its questions."""
+"""Measures recall: whether a model answers questions about what lies far back, by kind of task and by depth."""
 
-import itertools
 import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypedDict
+from typing import TypedDict
 
-from tqdm.auto import tqdm
-
-from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation.quiz import Quiz, Size, build_quiz
-from hf_longctx.evaluation.retrieval import Score, check_grid, mean_score
+from hf_longctx.evaluation.intervals import Score, mean_score
+from hf_longctx.evaluation.quiz.items import Item
+from hf_longctx.evaluation.quiz.rows import Marked, Row, Scored, put
+from hf_longctx.evaluation.quiz.texts import STAND_IN, stand_in_documents
+from hf_longctx.evaluation.retrieval import check_grid
+from hf_longctx.evaluation.tasks import KINDS
+from hf_longctx.evaluation.tasks.generated import generated_rows
+from hf_longctx.evaluation.tasks.own import OWN, own_rows
 from hf_longctx.inference.losses import Document
 from hf_longctx.inference.reader import DEFAULT_LENGTH, DataNames, Reader, Report, UnreadError
-from hf_longctx.messages import InputError, say_once
-from hf_longctx.ops.logprobs import IGNORE
+from hf_longctx.messages import progress
 
-KINDS: tuple[Literal["facts", "passages"], ...] = ("facts", "passages")
 DEPTH_BINS = 4
-
-
-class Scored(TypedDict):
-    row: int
-    kind: str
-    depth: float
-    score: float
-    loss: float
 
 
 class DepthScore(Score):
@@ -39,25 +31,27 @@ class KindScore(Score):
 
 
 class Recall(TypedDict):
+    """How one model did at one length."""
+
     length: int
-    facts: KindScore
-    passages: KindScore
+    kinds: dict[str, KindScore]
     last_tokens: int
-    last_perplexity: float | None
-    perplexity: float | None
+    last_perplexity: float | None  # of that many tokens at the end of each row
     unread: dict[str, int]
     results: list[Scored]
 
 
 class RecallReport(Report):
     samples: int
+    floors: dict[str, float]  # each kind's score without its sources
     lengths: list[Recall]
 
 
 def measure_recall(
     reader: Reader,
-    documents: Iterable[Document],
+    documents: Iterable[Document] | None = None,
     *,
+    questions: Sequence[Item] = (),
     lengths: Sequence[int] | None = None,
     samples: int = 4,
     seed: int = 0,
@@ -65,71 +59,75 @@ def measure_recall(
 ) -> RecallReport:
     """Score `samples` rows of each length, cut from `documents`. The default length is the one that the model states.
 
-    A fact counts if every token of its value is the model's first choice. A passage that comes again scores the share
-    of its tokens that are. `data` names the documents in the report.
+    Every length is asked the same questions. The user's own `questions` get as many rows again. `data` names the
+    documents in the report.
     """
     lengths = sorted(set(lengths or [reader.context_length or DEFAULT_LENGTH]))
     check_grid(lengths, samples)
-    texts, size = cut_texts(documents, lengths[-1], samples), Size.fitting(lengths[0])
-    rows = [recall_on(reader, build_quizzes(texts, length, size, reader.encoder, seed), size) for length in lengths]
-    return {**reader.describe("recall", data, seed), "samples": samples, "lengths": rows}
+    rows = [
+        (n, row)
+        for n, own in enumerate(build_rows(reader, documents, questions, lengths, samples, seed))
+        for row in own
+    ]
+    found = [_recall_at(reader, rows, length) for length in lengths]
+    floors = _recall_at(reader, [(number, row.without_sources()) for number, row in rows], None)["kinds"]
+    return {
+        **reader.describe("recall", data or (STAND_IN if documents is None else None), seed),
+        "samples": samples,
+        "floors": {kind: floor["score"] or 0 for kind, floor in floors.items()},
+        "lengths": found,
+    }
 
 
-def cut_texts(documents: Iterable[Document], length: int, count: int) -> list[list[int]]:
-    """Cut `count` texts of `length` tokens from the documents, laid end to end. The texts overlap if they have to."""
-    every = itertools.chain.from_iterable(document["input_ids"] for document in documents)
-    tokens = [int(token) for token in itertools.islice(every, length * count)]
-    if len(tokens) < length:
-        raise InputError(f"The text has {len(tokens):,} tokens, and a row needs {length:,}. Give more text.")
-    if len(tokens) < length * count:
-        say_once(f"The text has only {len(tokens):,} tokens, so the {count} rows of the recall measure overlap.")
-    step = (len(tokens) - length) // max(count - 1, 1)
-    return [tokens[number * step :][:length] for number in range(count)]
+def build_rows(
+    reader: Reader,
+    documents: Iterable[Document] | None,
+    questions: Sequence[Item],
+    lengths: Sequence[int],
+    samples: int,
+    seed: int,
+) -> list[list[Row]]:
+    """For each sample, a row of the generated kinds, and one of the user's questions while any are left."""
+    encoder, chat = reader.encoder, reader.chat
+    documents = stand_in_documents(encoder) if documents is None else documents
+    generated = generated_rows(documents, lengths, samples, encoder, chat, seed)
+    padding = generated[0].text + generated[0].sequel
+    own = own_rows(questions, padding, lengths, samples, encoder, chat, seed) if questions else []
+    return [[row, *own[number : number + 1]] for number, row in enumerate(generated)]
 
 
-def build_quizzes(texts: Sequence[list[int]], length: int, size: Size, encoder: Encoder, seed: int) -> list[Quiz]:
-    return [build_quiz(text, length, size, encoder, number, seed) for number, text in enumerate(texts)]
-
-
-def recall_on(reader: Reader, quizzes: Sequence[Quiz], size: Size, whole_text: bool = False) -> Recall:
-    """Score rows of one length. Also measure perplexity on each text's last tokens, or on the `whole_text` too."""
-    length = len(quizzes[0].ids)
-    results, last, every, unread = list[Scored](), list[float](), list[float](), Counter[str]()
-    for number, quiz in enumerate(tqdm(quizzes, f"Recall at {length:,}, {reader.name}", unit="row", leave=False)):
-        text = quiz.text[1:] if whole_text else quiz.text[1:][-size.last :]
+def _recall_at(reader: Reader, rows: Sequence[tuple[int, Row]], length: int | None) -> Recall:
+    marked, unread = [], Counter[str]()
+    title = f"Recall at {length:,}" if length else "Floors"
+    for number, row in progress(rows, f"{title}, {reader.name}", unit="row", leave=False):
         try:
-            guesses = _guesses(reader, quiz, text)
+            marked.append(put(reader, row, length, number))
         except UnreadError as error:
             unread[error.reason] += 1
-            continue
-        every += [guesses[place][0] for place in text]
-        last += [guesses[place][0] for place in text[-size.last :]]
-        for kind, depth, answer in quiz.questions:
-            losses, right = zip(*(guesses[place] for place in answer))
-            score = 100 * (float(all(right)) if kind == "facts" else statistics.fmean(right))
-            results.append({"row": number, "kind": kind, "depth": depth, "score": score, "loss": sum(losses)})
+    return summed_up(marked, length or 0) | {"unread": dict(unread)}
+
+
+def summed_up(marked: Sequence[Marked], length: int) -> Recall:
+    results = [result for row in marked for result in row.results]
+    by_kind = {kind: [result for result in results if result["kind"] == kind] for kind in (*KINDS, OWN)}
+    losses = [loss for row in marked for loss in row.sequel_losses]
     return {
         "length": length,
-        "facts": _by_depth([result for result in results if result["kind"] == "facts"]),
-        "passages": _by_depth([result for result in results if result["kind"] == "passages"]),
-        "last_tokens": size.last,
-        "last_perplexity": math.exp(statistics.fmean(last)) if last else None,
-        "perplexity": math.exp(statistics.fmean(every)) if every and whole_text else None,
-        "unread": dict(unread),
+        "kinds": {kind: by_depth(own) for kind, own in by_kind.items() if own},
+        "last_tokens": max((len(row.sequel_losses) for row in marked), default=0),
+        "last_perplexity": math.exp(statistics.fmean(losses)) if losses else None,
+        "unread": {},
         "results": results,
     }
 
 
-def _guesses(reader: Reader, quiz: Quiz, text: list[int]) -> dict[int, tuple[float, bool]]:
-    """Map the place of each answer's token, and each place in `text`, to its loss and whether it was guessed."""
-    places = sorted(itertools.chain(text, *(question.answer for question in quiz.questions)))
-    labels = [IGNORE] * len(quiz.ids)
-    for place in places:
-        labels[place] = quiz.ids[place]
-    return dict(zip(places, reader.guesses({"input_ids": quiz.ids, "labels": labels})))
+def by_depth(results: Sequence[Scored]) -> KindScore:
+    depths: list[DepthScore] = []
+    for part in range(DEPTH_BINS):
+        inside = [result for result in results if min(int(result["depth"] * DEPTH_BINS), DEPTH_BINS - 1) == part]
+        depths.append({"begin": part / DEPTH_BINS, "end": (part + 1) / DEPTH_BINS, **_mean(inside)})
+    return {**_mean(results), "depths": depths}
 
 
-def _by_depth(results: list[Scored]) -> KindScore:
-    bins = [mean_score([r["score"] for r in results if int(r["depth"] * DEPTH_BINS) == i]) for i in range(DEPTH_BINS)]
-    depths: list[DepthScore] = [{"begin": i / DEPTH_BINS, "end": (i + 1) / DEPTH_BINS, **s} for i, s in enumerate(bins)]
-    return {**mean_score([result["score"] for result in results]), "depths": depths}
+def _mean(results: Sequence[Scored]) -> Score:
+    return mean_score([result["score"] for result in results], [result["row"] for result in results])

@@ -1,28 +1,22 @@
 """Measures retrieval over a grid of lengths and depths, and finds the effective length from it."""
 
 import itertools
-import math
 import random
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict
 
-from tqdm.auto import tqdm
-
-from hf_longctx.evaluation.haystack import build_prompt, sentences_of
-from hf_longctx.evaluation.needles import TASKS
+from hf_longctx.data.encode import Encoder
+from hf_longctx.evaluation.intervals import Score, mean_score
+from hf_longctx.evaluation.quiz.rows import Row, put
+from hf_longctx.evaluation.quiz.texts import STAND_IN, stand_in_texts
+from hf_longctx.evaluation.tasks.ruler import TASKS, Haystack, Puzzle, noise
 from hf_longctx.inference.reader import DEFAULT_LENGTH, LONGEST, DataNames, Reader, Report, UnreadError
-from hf_longctx.messages import InputError, check_known
+from hf_longctx.messages import InputError, check_known, progress, say_once
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 THRESHOLD = 85.6  # RULER's: the score of Llama-2-7B-chat at 4,096 tokens
-
-
-class Score(TypedDict):
-    score: float | None  # a percentage, or None if no sample could be read
-    samples: int
-    interval: list[float] | None
+_TRIAL_ENTRIES = 256  # of a haystack, from which the tokens of an entry are estimated
 
 
 class Place(TypedDict, total=False):
@@ -68,13 +62,13 @@ def measure_retrieval(
 ) -> RetrievalReport:
     """Score `samples` prompts for each task, length and depth. A length counts the prompt and the room for its answer.
 
-    The default lengths halve down from the one that the model states. Needles lie in `texts`, or else in filler.
+    The default lengths halve down from the one that the model states. Needles lie in `texts` if there are any.
     """
     top = reader.context_length or DEFAULT_LENGTH
     lengths = sorted(set(lengths or [top >> n for n in range(5) if n == 0 or top >> n >= 1024]))
     depths, tasks = sorted(set(map(float, depths))), task_names(tasks)
     check_grid(lengths, samples, depths)
-    text = sentences_of(texts) if texts else []
+    prose = _Prose(texts, reader.encoder)
 
     def run(length: int, name: str, depth: float, number: int) -> Sample:
         task, rng = TASKS[name], random.Random(f"{seed} {name} {length} {depth} {number}")
@@ -82,22 +76,29 @@ def measure_retrieval(
         sample = Sample(task=name, length=length, depth=placed, answers=puzzle.answers, score=None)
         try:
             reader.check(length)
-            prompt = build_prompt(puzzle, reader.encoder, reader.chat, length - task.max_new_tokens, placed, text, rng)
-            output = reader.complete(prompt, task.max_new_tokens)
+            depths = [rng.random() for _ in puzzle.needles]
+            row = Row([], instruction=f"{puzzle.instruction}\n\n")
+            problem = puzzle.problem(task.max_new_tokens)
+            row.add(name, problem, sorted(depths) if placed is None else [placed, *depths[1:]], reader.encoder)
+            row.text = _text_for(puzzle, row.room(length, reader.encoder, reader.chat), prose, rng)
+            (result,) = put(reader, row, length).results
         except UnreadError as error:
             return sample | {"unread": error.reason}
-        score = 100 * statistics.fmean(answer.lower() in output.lower() for answer in puzzle.answers)
-        return sample | {"prompt_tokens": len(prompt), "output": output, "score": score}
+        return sample | {
+            "prompt_tokens": length - task.max_new_tokens,
+            "output": result["given"],
+            "score": result["score"],
+        }
 
     grid = list(itertools.product(lengths, tasks, depths, range(samples)))
-    with tqdm(grid, f"Retrieval, {reader.name}", unit="sample") as points:  # closed before any error is printed
+    with progress(grid, f"Retrieval, {reader.name}", unit="sample") as points:  # closed before any error is printed
         results = [run(*point) for point in points]
     by_length = _grouped(results, "length")
     # For each length that was read in full: its score, and the two ends of its interval.
     scores = {row["length"]: [row["score"] or 0, *(row["interval"] or ())] for row in by_length if not row["unread"]}
     effective, *interval = (max((n for n in scores if scores[n][i] >= threshold), default=None) for i in range(3))
     return {
-        **reader.describe("retrieval", data or ("texts" if texts else "filler"), seed),
+        **reader.describe("retrieval", data or ("texts" if texts else STAND_IN), seed),
         "chat": reader.chat,
         "threshold": threshold,
         "effective_length": effective,
@@ -127,16 +128,45 @@ def check_grid(lengths: Sequence[int], samples: int = 1, depths: Sequence[float]
         raise InputError(f"samples must be positive, not {samples}.")
 
 
-def mean_score(scores: Sequence[float]) -> Score:
-    mean = statistics.fmean(scores) if scores else None
-    return {"score": mean, "samples": len(scores), "interval": None if mean is None else wilson(mean, len(scores))}
+class _Prose:
+    """The user's texts, or else the stand-in, tokenised when a task first needs them."""
+
+    def __init__(self, texts: Sequence[str], encoder: Encoder) -> None:
+        if texts and not any(text.strip() for text in texts):
+            raise InputError("There is no text to hide needles in.")
+        self.encoder = encoder
+        self.is_given = bool(texts)
+        self._texts = iter([f"{text}\n\n" for text in texts] or stand_in_texts())
+        self._tokens: list[int] = []
+
+    def draw(self, count: int, rng: random.Random) -> list[int]:
+        """A stretch of `count` tokens, from among the first four times as many."""
+        while len(self._tokens) < 4 * count and (text := next(self._texts, None)) is not None:
+            self._tokens += self.encoder.plain(text)
+        if len(self._tokens) < count:
+            say_once("The text is shorter than some prompts, so it is repeated.")
+        begin = rng.randint(0, min(max(len(self._tokens) - count, 0), 3 * count))
+        return list(itertools.islice(itertools.cycle(self._tokens), begin, begin + count))
 
 
-def wilson(score: float, count: int) -> list[float]:
-    """Return the 95% interval of a percentage. It errs wide for partial scores, which vary less than all-or-nothing."""
-    share, spread = score / 100, statistics.NormalDist().inv_cdf(0.975) ** 2 / count
-    half = math.sqrt(spread * (share * (1 - share) + spread / 4))
-    return [100 * min(max((share + spread / 2 + sign * half) / (1 + spread), 0), 1) for sign in (-1, 1)]
+def _text_for(puzzle: Puzzle, room: int, prose: _Prose, rng: random.Random) -> list[int]:
+    if room < 1:
+        raise InputError("The prompt is too short for this task. Choose a greater length.")
+    if callable(puzzle.haystack):
+        return _fitted(puzzle.haystack, room, prose.encoder)
+    if puzzle.haystack == "prose" or prose.is_given:
+        return prose.draw(room, rng)
+    return list(itertools.islice(itertools.cycle(prose.encoder.plain(noise(1))), room))
+
+
+def _fitted(haystack: Haystack, room: int, encoder: Encoder) -> list[int]:
+    """The haystack with as many entries as fit. It is never cut, which would change its counts, and dots fill it up."""
+    count = _TRIAL_ENTRIES * room // len(encoder.plain(haystack(_TRIAL_ENTRIES)))
+    while len(ids := encoder.plain(haystack(count))) > room:
+        if count == 0:
+            raise InputError("The prompt is too short for this task. Choose a greater length.")
+        count = min(count - 1, count * room // len(ids))
+    return list(itertools.islice(itertools.cycle(encoder.plain(" ...")), room - len(ids))) + ids
 
 
 def _grouped(results: list[Sample], *names: Literal["task", "length", "depth"]) -> list[Cell]:

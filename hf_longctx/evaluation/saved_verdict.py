@@ -1,8 +1,7 @@
 """Gives the verdict on a saved model, and puts it in the model's card."""
 
 import itertools
-import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -10,17 +9,14 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.checkpoints.any_model import revision_of
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
-from hf_longctx.data.encode import Encoder
+from hf_longctx.evaluation.quiz.items import load_questions
+from hf_longctx.evaluation.quiz.texts import STAND_IN
 from hf_longctx.evaluation.reports.files import add_to_card
-from hf_longctx.evaluation.verdict import VerdictReport, measure_verdict
+from hf_longctx.evaluation.verdict import MOST_ROWS, VerdictReport, measure_verdict
 from hf_longctx.inference.losses import Document
 from hf_longctx.inference.reader import Reader
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.extension import as_trained, extension_fields
-
-# The built-in corpora hold the language reference and the top-level modules, so no run has trained on these by them.
-_STAND_IN = "the source of Python's standard packages"
-_PACKAGES = ("email", "logging", "http", "asyncio", "urllib", "unittest", "multiprocessing", "importlib", "collections")
 
 
 def verdict_on(
@@ -30,12 +26,14 @@ def verdict_on(
     documents: Iterable[Document],
     names: list[str],
     *,
-    samples: int,
+    samples: int | None = None,
+    questions: Sequence[str] = (),
     device: torch.device,
 ) -> VerdictReport | None:
     """Compare the model in `folder` with `source`, which it was made from. If that fails, log why and return None.
 
     `names` name the documents. If these do not fill one row, text that no built-in corpus holds takes their place.
+    `samples` is the most rows to read, and `questions` are the paths of the user's own.
     """
     config = as_trained(read_config(source)[1])
     lengths = config.context_length, read_config(str(folder))[1].context_length
@@ -51,19 +49,18 @@ def verdict_on(
         reader.revision = revision_of(str(folder))  # by which `eval compare --card` knows the verdict as this model's
         return reader
 
-    if not any(total >= longest for total in itertools.accumulate(len(row["input_ids"]) for row in documents)):
-        logger.info(f"There is no held-out text of {longest:,} tokens, so the verdict reads {_STAND_IN}.")
-        documents, names = ({"input_ids": ids} for ids in map(Encoder(tokenizer).plain, stand_in_texts())), [_STAND_IN]
-    logger.info(f"Measuring the verdict on {samples} rows of {longest:,} tokens.")
+    is_enough = any(total >= longest for total in itertools.accumulate(len(row["input_ids"]) for row in documents))
+    if not is_enough:
+        logger.info(f"There is no held-out text of {longest:,} tokens, so the verdict reads {STAND_IN}.")
+    text, data = (documents, names) if is_enough else (None, [STAND_IN])
+    items, rows = [item for path in questions for item in load_questions(path)], samples or MOST_ROWS
+    logger.info(f"Measuring the verdict on up to {rows} rows of {longest:,} tokens.")
     try:
-        report = measure_verdict(original, final, documents, lengths, samples=samples, data=names)
+        report = measure_verdict(
+            original, final, text, lengths, questions=items, samples=rows, data=[*data, *questions]
+        )
     except InputError as error:
         logger.warning(f"The model is saved, but there is no verdict. {error}")
         return None
     add_to_card(folder, [report], report)
     return report
-
-
-def stand_in_texts() -> Iterator[str]:
-    library = Path(sysconfig.get_path("stdlib"))
-    return (path.read_text("utf-8") for name in _PACKAGES for path in sorted(library.glob(f"{name}/*.py")))

@@ -1,19 +1,27 @@
-"""Judges an extension, by comparing the original model at its own length with the final one at the new length."""
+"""Judges an extension, by comparing the original model at its own length with the final one at both lengths."""
 
-from collections.abc import Callable, Iterable
-from math import nan
+import gc
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NotRequired
 
-from hf_longctx.evaluation.quiz import Quiz, Size, shortened
-from hf_longctx.evaluation.recall import KINDS, Recall, build_quizzes, cut_texts, recall_on
+from hf_longctx.evaluation import judging
+from hf_longctx.evaluation.intervals import Estimate
+from hf_longctx.evaluation.judging import Check, Judgement, Losses, Outcome, Paired
+from hf_longctx.evaluation.quiz.items import Item
+from hf_longctx.evaluation.quiz.rows import Marked, Row, put
+from hf_longctx.evaluation.quiz.texts import STAND_IN
+from hf_longctx.evaluation.recall import Recall, build_rows, summed_up
+from hf_longctx.evaluation.retrieval import check_grid
 from hf_longctx.inference.losses import Document
-from hf_longctx.inference.reader import UNREAD, DataNames, Reader, Report
-from hf_longctx.messages import InputError
+from hf_longctx.inference.reader import DataNames, Reader, Report
+from hf_longctx.messages import logger, progress
 
-# What the final model must keep. Facts are few and all-or-nothing, so their share is allowed to vary most.
-LEAST_SHARE = {"facts": 0.75, "passages": 0.85}
-MOST_RISE = 0.05  # in perplexity, on short text and at the end of a long one
-SHORT = 2048
-_WORTH_KEEPING = 20  # percent. Below it, the original has no recall to compare with.
+MOST_ROWS = 8
+SHORT_TEXT = 1024  # tokens of each row on which the perplexity of short text is measured
+Numbered = tuple[int, Row]
 
 
 class Side(Recall):
@@ -21,95 +29,129 @@ class Side(Recall):
 
 
 class VerdictReport(Report):
-    worked: bool | None
+    outcome: Outcome
+    worked: bool | None  # None if the outcome is unclear
     sentence: str
-    samples: int
+    samples: int  # the rows that were read
     short_length: int
+    counted: list[str]
+    checks: dict[str, Check]
+    shares: dict[str, Estimate]  # that the final model keeps at the new length, of each counted kind
+    floors: dict[str, float]
     original: Side
     final: Side
+    final_short: NotRequired[Recall]
+
+
+@dataclass
+class _Readings:
+    """What has been measured so far, row by row."""
+
+    rows: list[Numbered] = field(default_factory=list)
+    floor: list[Marked] = field(default_factory=list)
+    original: list[Marked] = field(default_factory=list)
+    short: list[Marked] = field(default_factory=list)
+    long: list[Marked] = field(default_factory=list)
+    short_losses: list[Losses] = field(default_factory=list)
+
+    def paired(self) -> list[Paired]:
+        scores = []
+        for (number, row), *marked in zip(self.rows, self.floor, self.original, self.short, self.long):
+            for asked, *results in zip(row.asked, *(side.results for side in marked)):
+                scores.append(Paired(number, asked.kind, 100 * asked.question.chance, *(r["score"] for r in results)))
+        return scores
+
+    def judged(self) -> Judgement:
+        far = [
+            Losses(number, statistics.fmean(original.sequel_losses), statistics.fmean(final.sequel_losses))
+            for (number, row), original, final in zip(self.rows, self.original, self.long)
+            if row.sequel
+        ]
+        return judging.judge(self.paired(), self.short_losses, far)
 
 
 def measure_verdict(
     original: Callable[[], Reader],
     final: Callable[[], Reader],
-    documents: Iterable[Document],
+    documents: Iterable[Document] | None,
     lengths: tuple[int, int],
     *,
-    samples: int = 4,
+    questions: Sequence[Item] = (),
+    samples: int = MOST_ROWS,
+    read_all: bool = False,
     seed: int = 0,
     data: DataNames = None,
 ) -> VerdictReport:
-    """Measure both models, each at its one of `lengths`, and judge the extension. One model is loaded at a time.
+    """Ask both models the same questions, and judge the extension. `lengths` are the original's and the new one.
 
-    Both are asked the same facts and the same passages, and their texts end with the same tokens.
+    It reads more rows while the outcome is open, up to `samples`, or with `read_all` always that many. One model is
+    loaded at a time.
     """
-    own, new = lengths
-    texts, short = cut_texts(documents, max(lengths), samples), min(own, SHORT)
-    size = Size.fitting(short)
+    check_grid(lengths, samples)
+    (own, new), short_text = lengths, min(SHORT_TEXT, lengths[0] // 2)
+    reader, found = original(), _Readings()
+    planned = build_rows(reader, documents, questions, lengths, samples, seed)
+    for count in [samples] if read_all else judging.looks(samples):
+        numbers = range(len(found.short_losses), count)
+        rows = [(number, row) for number in numbers for row in planned[number]]
+        texts = [reader.encoder.prompt("", chat=False) + planned[number][0].text[-short_text:] for number in numbers]
+        if found.rows:
+            logger.info(f"The outcome is still open, so the verdict goes on to {count} rows.")
+            del reader
+            reader = _load(original)
+        found.rows += rows
+        found.floor += _put_all(reader, [(number, row.without_sources()) for number, row in rows], None)
+        found.original += _put_all(reader, rows, own)
+        before = _mean_losses(reader, texts)
+        del reader
+        reader = _load(final)
+        short = _put_all(reader, rows, own)
+        found.short += short
+        found.long += short if new == own else _put_all(reader, rows, new)
+        found.short_losses += map(Losses, numbers, before, _mean_losses(reader, texts))
+        judgement = found.judged()
+        if judgement.outcome != "unclear" or not judgement.counted:
+            break
 
-    def measure(reader: Reader, length: int) -> Side:
-        rows = {n: build_quizzes(texts, n, size, reader.encoder, seed) for n in {short, length, new}}
-        near = _read_all(reader, rows[short], size, whole_text=True)
-        far = near if length == short else _read_all(reader, rows[length], size)
-        if length < new:  # some passages are far easier than others, which would outweigh what the extension does
-            far = _with_passages(far, _read_all(reader, [shortened(row, length) for row in rows[new]], size))
-        return {**far, "short_perplexity": near["perplexity"] or nan}
-
-    before = measure(original(), own)
-    reader = final()
-    after = measure(reader, new)
-    runs = (getattr(reader.model.config, "history", None) or {}).get("runs", [])
-    worked, sentence = judge(before, after, any(run["settings"].get("objective") == "recall" for run in runs))
+    scores, losses = found.paired(), found.short_losses
+    floors = summed_up(found.floor, 0)["kinds"]
     return {
-        **reader.describe("verdict", data, seed),
-        "worked": worked,
-        "sentence": sentence,
-        "samples": samples,
-        "short_length": short,
-        "original": before,
-        "final": after,
+        **reader.describe("verdict", data or (STAND_IN if documents is None else None), seed),
+        "outcome": judgement.outcome,
+        "worked": {"worked": True, "failed": False}.get(judgement.outcome),
+        "sentence": judging.sentence(judgement, own, new, count, _advice(reader)),
+        "samples": count,
+        "short_length": short_text,
+        "counted": judgement.counted,
+        "checks": judgement.checks,
+        "shares": {kind: judging.share([s for s in scores if s.kind == kind], "long") for kind in judgement.counted},
+        "floors": {kind: floor["score"] or 0 for kind, floor in floors.items()},
+        "original": _side(found.original, own, [loss.original for loss in losses]),
+        "final": _side(found.long, new, [loss.final for loss in losses]),
+        "final_short": summed_up(found.short, own),
     }
 
 
-def _read_all(reader: Reader, quizzes: list[Quiz], size: Size, whole_text: bool = False) -> Recall:
-    found = recall_on(reader, quizzes, size, whole_text)
-    if reasons := list(found["unread"]):
-        raise InputError(f"A row of {found['length']:,} tokens is {UNREAD[reasons[0]]}.")
-    return found
+def _load(load: Callable[[], Reader]) -> Reader:
+    gc.collect()  # frees the other model, whose modules may refer to each other
+    return load()
 
 
-def _with_passages(own: Recall, other: Recall) -> Recall:
-    """`own`, with the scores of the other's passages in place of its own."""
-    facts = [result for result in own["results"] if result["kind"] == "facts"]
-    passages = [result for result in other["results"] if result["kind"] == "passages"]
-    return {**own, "passages": other["passages"], "results": facts + passages}
+def _put_all(reader: Reader, rows: Sequence[Numbered], length: int | None) -> list[Marked]:
+    title = f"{reader.name} at {length:,}" if length else f"{reader.name} without the sources"
+    return [put(reader, row, length, number) for number, row in progress(rows, title, unit="row", leave=False)]
 
 
-def judge(before: Side, after: Side, trained_to_recall: bool) -> tuple[bool | None, str]:
-    """Return whether the extension worked, or None if that cannot be told, and one sentence that says so."""
-    new, own = f"{after['length']:,} tokens", f"{before['length']:,}"
-    scores = {str(kind): (before[kind]["score"] or 0, after[kind]["score"] or 0) for kind in KINDS}
-    comparable = {kind: pair for kind, pair in scores.items() if pair[0] >= _WORTH_KEEPING}
-    lost = {kind: pair for kind, pair in comparable.items() if pair[1] < LEAST_SHARE[kind] * pair[0]}
-    short_rise = after["short_perplexity"] / before["short_perplexity"] - 1
-    last_rise = (after["last_perplexity"] or nan) / (before["last_perplexity"] or nan) - 1
+def _mean_losses(reader: Reader, texts: Sequence[list[int]]) -> list[float]:
+    return [statistics.fmean(reader.losses({"input_ids": text})) for text in texts]
 
-    def recalled(pairs: dict[str, tuple[float, float]]) -> str:
-        now = " and ".join(f"{found:.0f}% of {kind}" for kind, (_, found) in pairs.items())
-        then = " and ".join(f"{found:.0f}%" for found, _ in pairs.values())
-        return f"at {new} the model recalls {now}, against the original's {then} at {own}"
 
-    faults = [recalled(lost)] if lost else []
-    rises = {"on short text": short_rise, f"at the end of {new}": last_rise}
-    faults += [f"perplexity {where} is {rise:.0%} higher" for where, rise in rises.items() if rise > MOST_RISE]
-    if faults:
-        advice = "try recall training (`train --objective recall`)"
-        if trained_to_recall:
-            advice = "try more steps of recall training, on text like yours, or a smaller max_length"
-        return False, f"The extension failed: {', and '.join(faults)}; {advice}."
-    if not comparable:
-        return None, (
-            f"There is no telling whether the extension worked: the original recalls too little at {own} tokens to "
-            "compare with, so test the model on a task of your own."
-        )
-    return True, f"The extension worked: {recalled(scores)}, and perplexity on short text changes by {short_rise:+.1%}."
+def _side(marked: Sequence[Marked], length: int, short_losses: Sequence[float]) -> Side:
+    return {**summed_up(marked, length), "short_perplexity": math.exp(statistics.fmean(short_losses))}
+
+
+def _advice(reader: Reader) -> str:
+    runs = (getattr(reader.model.config, "history", None) or {}).get("runs", [])
+    if any(run["settings"].get("objective") == "recall" for run in runs):
+        return "try a longer run of recall training, on text like yours, or a smaller max_length"
+    return "try recall training (`train --objective recall`)"

@@ -6,18 +6,14 @@ from typing import TypedDict
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from tqdm.auto import tqdm
+from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_longctx.messages import InputError
-from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.stock.config import StockConfig
-from hf_longctx.ops.logprobs import AS_IT_IS, IGNORE, Finish, token_logprobs
+from hf_longctx.messages import progress
+from hf_longctx.models.decoder import Decoder, evaluating
+from hf_longctx.ops.logprobs import IGNORE
 
 Document = Mapping[str, Sequence[int]]  # input_ids, and perhaps labels
-_GUESSES = 256  # tokens whose logits are held at a time
 
 
 class Span(TypedDict):
@@ -63,75 +59,17 @@ def position_losses(model: PreTrainedModel, documents: Sequence[Document]) -> Po
 
 def token_losses(model: PreTrainedModel, document: Document) -> list[float]:
     """Return the loss of every token but the first, from one pass. A token that is no label gets 0."""
+    decoder, ids = Decoder(model), torch.tensor([document["input_ids"]], device=model.device)
     with evaluating(model):
-        hidden, head = _last_states(model, document)
-        vocabulary = model.config.get_text_config().vocab_size
-        return (-token_logprobs(hidden, head, _targets(document), vocabulary, _finish(model))).tolist()
-
-
-def token_guesses(model: PreTrainedModel, document: Document) -> list[tuple[float, bool]]:
-    """Return each label's loss and whether it was the model's first choice, from one pass."""
-    with evaluating(model):
-        hidden, head = _last_states(model, document)
-        targets = _targets(document).to(hidden.device)
-        guesses: list[tuple[float, bool]] = []
-        for index in (targets != IGNORE).nonzero()[:, 0].split(_GUESSES):
-            logits = _finish(model)(head(hidden[index]).float())
-            wanted = targets[index].to(logits.device)
-            losses = F.cross_entropy(logits, wanted, reduction="none")
-            guesses += zip(losses.tolist(), (logits.argmax(1) == wanted).tolist())
-        return guesses
-
-
-def _last_states(model: PreTrainedModel, document: Document) -> tuple[Tensor, nn.Module]:
-    """Return the states that predict every token but the first, and the module that turns them into logits."""
-    ids, head = torch.tensor([document["input_ids"]], device=model.device), model.get_output_embeddings()
-    taken: list[Tensor] = []
-
-    def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        taken.append(inputs[0])
-        return inputs[0][:, -1:]
-
-    with head.register_forward_pre_hook(take), _layer_bar(model):
-        model(input_ids=ids, use_cache=False)
-    if not taken or taken[0].shape[1] < ids.shape[1]:
-        raise InputError(f"{type(model).__name__} does not pass every position through its output embeddings.")
-    head = head if isinstance(model.config, BackboneConfig | StockConfig) else _ModelsOwnHead(model, ids[:, :1])
-    return taken[0][0, -ids.shape[1] : -1], head  # a tuned prompt comes before the tokens
-
-
-def _finish(model: PreTrainedModel) -> Finish:
-    return model.finish if isinstance(model.config, StockConfig) else AS_IT_IS
-
-
-class _ModelsOwnHead(nn.Module):
-    """Turns states into logits, scaled or capped as the model does: it runs one token, and swaps the head's input."""
-
-    def __init__(self, model: PreTrainedModel, token: Tensor) -> None:
-        super().__init__()
-        self.model, self.token = model, token
-
-    def forward(self, states: Tensor) -> Tensor:
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: states[None]):
-            return self.model(input_ids=self.token, use_cache=False).logits[0]
+        with _layer_bar(decoder):
+            hidden = decoder.hidden({"input_ids": ids})[0, :-1]
+        return (-decoder.logprobs(hidden, _targets(document))).tolist()
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-@contextlib.contextmanager
-def _layer_bar(model: nn.Module) -> Iterator[None]:
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    with tqdm(total=len(layers), unit="layer", leave=False, delay=5) as bar, contextlib.ExitStack() as hooks:
+def _layer_bar(decoder: Decoder) -> Iterator[None]:
+    layers = decoder.layers()
+    with progress(total=len(layers), unit="layer", leave=False, delay=5) as bar, contextlib.ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(lambda *_: bar.update() and None))
         yield

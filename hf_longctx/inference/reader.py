@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import psutil
 import torch
@@ -15,16 +15,18 @@ from hf_longctx.checkpoints.any_model import load_any, revision_of
 from hf_longctx.checkpoints.files import find
 from hf_longctx.data.encode import Encoder
 from hf_longctx.hub.tokenizer import load_tokenizer
-from hf_longctx.inference.answer import complete
-from hf_longctx.inference.losses import Document, evaluating, token_guesses, token_losses
+from hf_longctx.inference.answer import complete, stop_tokens
+from hf_longctx.inference.branches import CHUNK
+from hf_longctx.inference.losses import Document, token_losses
+from hf_longctx.inference.queries import Query, Reply, ask
+from hf_longctx.inference.replies import answer_text
 from hf_longctx.messages import InputError, say_once
-from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.decoder import Decoder, evaluating
 from hf_longctx.models.extension import set_extension
-from hf_longctx.models.stock.config import StockConfig
 from hf_longctx.ops.doctor import versions
 from hf_longctx.outputs.journal import Journal, Result
 
-REPORT_VERSION = 1
+REPORT_VERSION = 2
 LONGEST = 1 << 24  # tokens in one input
 DEFAULT_LENGTH = 16384  # for a model that states no context length
 UNREAD = {
@@ -32,7 +34,6 @@ UNREAD = {
     "out_of_memory": "too long for this machine's memory",
     "not_finite": "given a loss that is not finite",
 }
-_PREFILL_CHUNK = 32768
 
 DataNames = str | list[str] | None  # what a report calls the text that was read
 
@@ -58,6 +59,14 @@ class Report(TypedDict, total=False):
 def report_header(kind: str, name: str, data: DataNames, seed: int | None = None) -> Report:
     header = Report(format_version=REPORT_VERSION, kind=kind, name=name, model=None, revision=None)
     return header | {"data": data, "seed": seed, "versions": versions()}
+
+
+class Answered(NamedTuple):
+    """What the model made of a query."""
+
+    text: str  # that it wrote, without any reasoning
+    guessed: Sequence[bool] = ()  # whether each scored token was its first choice
+    losses: Sequence[float] = ()
 
 
 class UnreadError(InputError):
@@ -86,8 +95,7 @@ class Reader:
         self.revision: str | None = None  # a model in memory may have changed since it was loaded
         self.extension: dict[str, object] | None = None  # made on loading
         self._journal: Journal | None = None
-        self._ours = isinstance(model.config, BackboneConfig)
-        if len(tokenizer) > (known := model.config.get_text_config().vocab_size):
+        if len(tokenizer) > (known := Decoder(model).vocab_size):
             raise InputError(f"The tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}.")
 
     @classmethod
@@ -121,10 +129,7 @@ class Reader:
     @property
     def context_length(self) -> int | None:
         """The context length that the config states. A recurrent model states none."""
-        config = self.model.config.get_text_config()
-        if isinstance(config, BackboneConfig | StockConfig):
-            return config.context_length if config.attention_layers else None
-        return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return Decoder(self.model).context_length
 
     def describe(self, kind: str, data: DataNames, seed: int | None = None) -> Report:
         return report_header(kind, self.name, data, seed) | {
@@ -142,7 +147,7 @@ class Reader:
         if tokens > LONGEST or (limit and tokens > limit and not getattr(config, "rope_parameters", None)):
             raise UnreadError("too_long", tokens)
         # Linux would kill the process rather than raise. This is the least that the keys and values can take.
-        if self._ours and self.model.device.type == "cpu":
+        if Decoder(self.model).supports("layers") and self.model.device.type == "cpu":
             numbers = 2 * len(config.full_attention_layers) * config.num_key_value_heads * config.head_dim
             if tokens * numbers * self.model.dtype.itemsize > psutil.virtual_memory().total:
                 raise UnreadError("out_of_memory", tokens)
@@ -150,27 +155,39 @@ class Reader:
             say_once(f"Some inputs are longer than the {limit:,} tokens that {self.name} states. They are read whole.")
 
     def complete(self, prompt: list[int], max_new_tokens: int) -> str:
-        """Continue the prompt greedily, and return the new text."""
-        options = {"num_beams": 1, "use_cache": True} | ({"prefill_chunk_size": _PREFILL_CHUNK} if self._ours else {})
-        new = self._run(
-            len(prompt) + max_new_tokens,
-            ["complete", prompt, max_new_tokens],
-            lambda: complete(self.model, self.encoder, prompt, max_new_tokens, **options),
-        )
-        return self.encoder.tokenizer.decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Continue the prompt greedily, and return the new text without any reasoning."""
+        return answer_text(self.encoder.tokenizer, prompt, self._new_tokens(prompt, max_new_tokens))
+
+    def reply(self, prompt: list[int], max_new_tokens: int) -> str | None:
+        """The same as `complete`, but None if the tokens ran out before the model had finished."""
+        new = self._new_tokens(prompt, max_new_tokens)
+        is_finished = new[-1] in stop_tokens(self.model) + self.encoder.end
+        return answer_text(self.encoder.tokenizer, prompt, new) if is_finished else None
+
+    def ask(self, text: list[int], queries: Sequence[Query]) -> list[Answered]:
+        """Read the text once, and answer each query as if it alone followed the text."""
+        tokens = len(text) + max(query.size for query in queries)
+        stored = self._run(tokens, ["ask", text, queries], lambda: ask(self.model, self.encoder, text, queries))
+        replies = [Reply(*reply) for reply in stored]  # a journal keeps them as lists
+        _check_finite((loss for reply in replies for loss in reply.losses), tokens)
+        return [
+            Answered(answer_text(self.encoder.tokenizer, query.ids, reply.written), reply.guessed, reply.losses)
+            for query, reply in zip(queries, replies)
+        ]
 
     def losses(self, document: Document) -> list[float]:
         """Return the loss of every token but the first."""
         losses = self._run(len(document["input_ids"]), ["losses", document], lambda: token_losses(self.model, document))
-        _check_finite(losses, document)
+        _check_finite(losses, len(document["input_ids"]))
         return losses
 
-    def guesses(self, document: Document) -> list[tuple[float, bool]]:
-        """Return each label's loss, and whether it was the model's first choice."""
-        tokens = len(document["input_ids"])
-        found = self._run(tokens, ["guesses", document], lambda: token_guesses(self.model, document))
-        _check_finite((loss for loss, _ in found), document)
-        return found
+    def _new_tokens(self, prompt: list[int], most: int) -> list[int]:
+        chunks = {"prefill_chunk_size": CHUNK} if Decoder(self.model).supports("chunked_prefill") else {}
+        return self._run(
+            len(prompt) + most,
+            ["complete", prompt, most],
+            lambda: complete(self.model, self.encoder, prompt, most, use_cache=True, **chunks),
+        )
 
     def _run(self, tokens: int, question: object, compute: Callable[[], Result]) -> Result:
         self.check(tokens)
@@ -183,9 +200,9 @@ class Reader:
         raise UnreadError("out_of_memory", tokens)  # out here, it holds no frame with tensors in it
 
 
-def _check_finite(losses: Iterable[float], document: Document) -> None:
+def _check_finite(losses: Iterable[float], tokens: int) -> None:
     if not all(map(math.isfinite, losses)):
-        raise UnreadError("not_finite", len(document["input_ids"]))
+        raise UnreadError("not_finite", tokens)
 
 
 def tokenizer_for(source: str, revision: str | None = None) -> PreTrainedTokenizerBase:
@@ -193,5 +210,5 @@ def tokenizer_for(source: str, revision: str | None = None) -> PreTrainedTokeniz
     hub = {"revision": revision}
     base = base_of(source, hub)
     if base and not find(source, "tokenizer_config.json", hub):
-        return load_tokenizer(base)
+        return tokenizer_for(base)
     return load_tokenizer(source, revision)

@@ -1,6 +1,7 @@
 import pytest
 
 from hf_longctx.evaluation import Reader
+from hf_longctx.inference.reader import Answered
 from tests.helpers import tiny, tokenizer
 
 
@@ -14,6 +15,9 @@ class Scripted(Reader):
     def complete(self, prompt, max_new_tokens):
         self.prompts.append((self.encoder.tokenizer.decode(prompt), len(prompt) + max_new_tokens))
         return self.answer(self.prompts[-1][0])
+
+    def ask(self, text, queries):
+        return [Answered(self.complete(text + query.ids, query.new_tokens)) for query in queries]
 
 
 @pytest.fixture

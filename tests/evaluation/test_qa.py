@@ -8,12 +8,16 @@ from pathlib import Path
 import pytest
 
 from hf_longctx.cli import main
-from hf_longctx.data.reading.sources import as_source
-from hf_longctx.evaluation.qa import Item, measure_qa, read_questions
+from hf_longctx.evaluation import load_questions
+from hf_longctx.evaluation.qa import Item, measure_qa
+from hf_longctx.evaluation.quiz.scoring import METRICS
 from hf_longctx.inference.reader import UnreadError
 
 FILLER = "Rain fell on the hills.\n" * 20
 ITEMS = [Item(f"row {n}", f"{FILLER}The code is {n}x.\n{FILLER}", "Which code?", ["no", f"{n}x"]) for n in range(100)]
+ANSWERS = [{"text": text, "answer_start": 0} for text in ("Kiko", "7", "Kiko")]
+QAS = [{"question": "Who?", "answers": ANSWERS}, {"question": "Why?", "answers": [], "is_impossible": True}]
+SQUAD = {"version": "2", "data": [{"title": "T", "paragraphs": [{"context": "Text", "qas": QAS}]}]}
 
 
 def finding(known=lambda n: True):
@@ -34,8 +38,8 @@ def test_each_baseline_is_scored_and_the_interval_is_that_of_the_paired_differen
     report = compared(scripted, finding(lambda n: n < 50), finding(lambda n: 10 <= n < 90))
     assert report["scores"] == {"original": 50, "original, truncate": 0, "original, compress": 50, "tuned": 80}
     differences = [-100] * 10 + [0] * 50 + [100] * 40
-    half = 1.96 * statistics.pstdev(differences) / 100**0.5
-    assert report["gains"]["original"]["interval"] == pytest.approx([30 - half, 30 + half], abs=1.2)
+    half = 1.9842 * statistics.stdev(differences) / 100**0.5  # Student's t for 99 degrees of freedom
+    assert report["gains"]["original"]["interval"] == pytest.approx([30 - half, 30 + half], abs=0.01)
     assert report["outcome"] == "better" and "+30.0 points" in report["sentence"]
 
 
@@ -58,6 +62,30 @@ def test_an_unread_text_is_left_out_for_the_original_and_scores_nothing_for_the_
     assert report["outcome"] == "worse" and "original with compress" in report["sentence"]
 
 
+def test_many_questions_about_few_documents_count_as_few(scripted):
+    """The tuned model gains on all 20 questions of one document in three."""
+    items = [item._replace(where=f"{item.where}, {n}") for item in ITEMS[:3] for n in range(20)]
+    report = compared(scripted, finding(lambda n: n < 2), finding(), items)
+    assert report["gains"]["original"]["mean"] == pytest.approx(100 / 3) and report["outcome"] == "unclear"
+
+
+@pytest.mark.parametrize(
+    ("given", "right", "words", "f1", "contains"),
+    [
+        ("It was the old Harbour master.", "the harbour master", 1, 4 / 7, 1),
+        ("A", "A", 1, 1, 1),
+        ("B is a good choice", "A", 0, 0, 0),
+        ("in 1905", "19", 0, 0, 0),
+        ("दान", "दिन", 0, 0, 0),
+        ("東京です", "東京", 1, 2 / 3, 1),
+        ("Ha\u0300 Nội", "HÀ NỘI", 1, 1, 1),
+        ("", "+", 0, 0, 0),
+    ],
+)
+def test_answers_are_compared_in_any_script(given, right, words, f1, contains):
+    assert [METRICS[name](given, right) for name in ("words", "f1", "contains")] == pytest.approx([words, f1, contains])
+
+
 def test_the_original_is_asked_once_about_a_text_that_fits(scripted):
     original, items = scripted(finding()), [ITEMS[0], Item("short", "The code is 7x.", "Which?", ["7x"]), ITEMS[2]]
     report = measure_qa(lambda: original, lambda: scripted(finding()), items, window=300, max_new_tokens=8)
@@ -70,7 +98,8 @@ def test_the_metrics_and_the_short_prompts(scripted):
         return "It is 0X, surely" if "code" in prompt or "egg" in prompt else "unknown"
 
     f1, contains = (compared(scripted, finding(), wordy, ITEMS[:1], metric=name) for name in ("f1", "contains"))
-    assert (f1["scores"]["tuned"], contains["scores"]["tuned"]) == (pytest.approx(100 * 2 / 5), 100)
+    assert (f1["scores"]["tuned"], contains["scores"]["tuned"]) == (pytest.approx(100 * 4 / 7), 100)
+    assert compared(scripted, finding(), wordy, ITEMS[:1])["scores"]["tuned"] == 100  # brevity gains nothing by default
     assert [row["prompt"] for row in f1["short_prompts"] if row["original"] != row["tuned"]] == [
         "How do I boil an egg?"
     ]
@@ -87,19 +116,21 @@ def test_the_metrics_and_the_short_prompts(scripted):
             '{"context": "Text", "question": "Who?", "answers": {"text": ["Kiko", "7"]}}',
             {"answer": "answers.text"},
         ),
+        ("a.jsonl", '{"context": "Text", "question": "Who?", "answers": {"text": ["Kiko", "7"], "at": [0, 2]}}', {}),
+        ("a.json", json.dumps(SQUAD), {}),
     ],
 )
 def test_forms_of_one_question(name, content, columns, tmp_path):
     (tmp_path / name).write_bytes(content.encode())
-    assert [item[1:] for item in read_questions(as_source(tmp_path / name, columns).open())] == [
-        ("Text", "Who?", ["Kiko", "7"])
-    ]
+    assert [item[1:] for item in load_questions(tmp_path / name, columns)] == [("Text", "Who?", ["Kiko", "7"])]
 
 
 def test_the_command_gates_saves_and_asks_as_generate_does(cli, capsys):
     cli("extend llama tuned --max-length 128")
     Path("text.txt").write_text("The tide comes in at six.")
-    answer = cli("generate tuned --file text.txt --question When? --max-new-tokens 6 --json")["answer"].strip()
+    answer = cli("generate tuned --file text.txt --question When? --max-new-tokens 6 --json")["answers"][0][
+        "answer"
+    ].strip()
     record = {"context": "The tide comes in at six.", "question": "When?", "answer": answer}
     Path("mine.jsonl").write_text(f"{json.dumps(record)}\n" * 10)
     flags = "--data mine.jsonl --max-new-tokens 6 --metric contains --output run"

@@ -6,8 +6,8 @@ from transformers import AutoTokenizer
 
 import hf_longctx as lc
 from hf_longctx.evaluation import Reader, measure_retrieval
-from hf_longctx.evaluation.needles import TASKS
-from hf_longctx.evaluation.retrieval import wilson
+from hf_longctx.evaluation.intervals import wilson
+from hf_longctx.evaluation.tasks.ruler import TASKS
 from tests.helpers import SMOL
 
 
@@ -19,23 +19,52 @@ def solve(text):
         return " ".join(
             code for name, code in re.findall(r"code for (\S+) is (\S+)\.", text) if name in asked[1].split(", ")
         )
+    text = re.split(r"Answer: .*\n\n", text)[-1]  # after any worked example
     if asked := re.search(r"variables have the value (\d+)", text):
         values = {}
         for name, source in re.findall(r"Let (\w+) = (\w+)\.", text):
             values[name] = values.get(source, source)
         return " ".join(name for name, value in values.items() if value == asked[1])
     top = re.search(r"Which (\d+) words", text)
-    return " ".join(word for word, _ in Counter(re.findall(r"(\w{6}),", text)).most_common(int(top[1]))) if top else ""
+    return (
+        " ".join(
+            word
+            for word, _ in Counter(re.findall(r" ((?:[b-z][aeiou]){3})\b", text.partition("\n\n")[2])).most_common(
+                int(top[1])
+            )
+        )
+        if top
+        else ""
+    )
 
 
 @pytest.mark.parametrize("chat", [False, True])
 @pytest.mark.parametrize("texts", [(), ["A wave broke. Gulls cried! " * 9, "<end> 雨。" * 3]])
 def test_every_task_can_be_solved_and_has_its_exact_length(chat, texts, scripted):
     reader = scripted(solve, chat)
-    report = measure_retrieval(reader, lengths=[1201, 2500], tasks=["passkey", "ruler"], samples=1, texts=texts)
+    report = measure_retrieval(reader, lengths=[1801, 2500], tasks=["passkey", "ruler"], samples=1, texts=texts)
     assert {(row["task"], row["score"]) for row in report["tasks"]} == {(task, 100) for task in TASKS}
     assert [size for _, size in reader.prompts] == [result["length"] for result in report["results"]]
-    assert report["effective_length"] == 2500 and report["lengths"][0]["samples"] == 50
+    assert report["effective_length"] == 2500 and report["lengths"][0]["samples"] == 60
+
+
+def test_the_tasks_are_as_hard_as_rulers(scripted):
+    def prompt(task, length=6000):
+        reader = scripted(solve)
+        (result,) = measure_retrieval(reader, lengths=[length], tasks=[task], depths=[0.5], samples=1)["results"]
+        return reader.prompts[0][0], result["answers"]
+
+    text, answers = prompt("fwe")
+    ranks = [word for word, _ in Counter(text.split("\n\n")[1].split()).most_common(4)]
+    assert ranks == ["...", *answers]
+    text, answers = prompt("cwe", 12_000)
+    counts = Counter(re.findall(r"\d+\. (\w+)", text.split("\n\n")[-2]))
+    assert {counts.pop(word) for word in answers} == {30} and set(counts.values()) == {3}
+    assert [prompt(task)[0].count("Answer:") for task in ("vt", "cwe", "fwe")] == [2, 2, 1]  # a worked example
+    text, (code,) = prompt("niah_single_3")
+    assert len(code) == 36 and len(set(text.split(". "))) > 0.9 * len(text.split(". ")) > 20  # prose, and no filler
+    keys = re.findall(r"code for (\S+) is", prompt("niah_multikey_2", 50_000)[0])
+    assert len(set(keys)) > 0.9 * len(keys) > 900
 
 
 def test_a_reader_that_sees_only_the_end_fails_where_the_needle_lies_before(scripted):

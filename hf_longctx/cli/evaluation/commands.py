@@ -1,5 +1,6 @@
 """`hf-longctx eval`."""
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,17 +14,20 @@ from hf_longctx.cli import common
 from hf_longctx.cli.common import JsonFlag, ModelArgument
 from hf_longctx.cli.evaluation import run as eval_run
 from hf_longctx.cli.evaluation.qa import qa, show_qa
-from hf_longctx.cli.evaluation.run import EvalRun, measuring, show
+from hf_longctx.cli.evaluation.run import NOT_PASSED, EvalRun, measuring, show
 from hf_longctx.data.corpus import texts_of
-from hf_longctx.data.reading.sources import PYTHON_CORPUS, as_source
-from hf_longctx.evaluation import needles
+from hf_longctx.data.reading.sources import as_source
 from hf_longctx.evaluation.decay import rope_decay
 from hf_longctx.evaluation.longbench import records
 from hf_longctx.evaluation.longbench.run import check_run
+from hf_longctx.evaluation.quiz.items import FIELDS, Item
 from hf_longctx.evaluation.reports import files as reports
 from hf_longctx.evaluation.reports import plots
 from hf_longctx.evaluation.retrieval import THRESHOLD, check_grid, task_names
+from hf_longctx.evaluation.tasks.ruler import TASKS
+from hf_longctx.evaluation.verdict import MOST_ROWS
 from hf_longctx.inference import baselines
+from hf_longctx.inference.losses import Document
 from hf_longctx.inference.reader import Report
 from hf_longctx.messages import InputError
 from hf_longctx.models.extension import make_plan
@@ -48,23 +52,59 @@ def perplexity(
 
 def recall(
     run: EvalRun,
-    data: Annotated[list[str] | None, typer.Option(help=f"Your text. May repeat. Default: {PYTHON_CORPUS}.")] = None,
+    data: eval_run.TextOption = None,
+    questions: eval_run.QuestionsOption = None,
     lengths: Annotated[str, typer.Option(help="Such as 2048,8k. Default: the model's.")] = "",
-    samples: Annotated[int, typer.Option(min=1, help="Rows of each length. One pass scores a row.")] = 4,
+    samples: Annotated[int, typer.Option(min=1, help="Rows of each length.")] = 4,
     seed: int = 0,
     column: common.ColumnOption = None,
 ) -> Report:
-    """Measure the recall of planted facts and of repeated passages, by depth."""
-    sizes, data = eval_run.lengths(lengths, run), data or [PYTHON_CORPUS]
-    documents = eval_run.documents(data, run.vocabulary, column)
-    return evaluation.measure_recall(run.load(), documents, lengths=sizes, samples=samples, seed=seed, data=data)
+    """Measure how well a model answers about what lies far back, by kind of task."""
+    sizes, (documents, items) = eval_run.lengths(lengths, run), _text_and_questions(run, data, questions, column)
+    measure = partial(evaluation.measure_recall, questions=items, lengths=sizes, samples=samples, seed=seed)
+    return measure(run.load(), documents, data=eval_run.data_names(data, questions))
+
+
+def verdict(
+    run: EvalRun,
+    tuned: eval_run.TunedArgument,
+    data: eval_run.TextOption = None,
+    questions: eval_run.QuestionsOption = None,
+    samples: Annotated[int, typer.Option(min=1, help="The most rows to read.")] = MOST_ROWS,
+    read_all: Annotated[bool, typer.Option("--read-all", help="Read them all, even if the outcome is clear.")] = False,
+    seed: int = 0,
+    column: common.ColumnOption = None,
+) -> Report:
+    """Say whether an extension worked. If it failed, the exit status is 3.
+
+    --max-length, --method, --param and --name apply to the tuned model, and --revision to the original.
+    """
+    documents, items = _text_and_questions(run, data, questions, column)
+    first, second = run.paired_with(tuned)
+    first.name = "original"
+    if first.vocabulary.get_vocab() != second.vocabulary.get_vocab():
+        raise InputError("The two models have different tokenizers. If one serves both, name it with --tokenizer.")
+    measure = partial(evaluation.measure_verdict, questions=items, samples=samples, read_all=read_all, seed=seed)
+    lengths = first.context_length(), second.context_length()
+    report = measure(first.load, second.load, documents, lengths, data=eval_run.data_names(data, questions))
+    run.exit_status = NOT_PASSED if report["outcome"] == "failed" else 0
+    return report
+
+
+def _text_and_questions(
+    run: EvalRun, data: list[str] | None, questions: list[str] | None, columns: list[str] | None
+) -> tuple[Iterable[Document] | None, list[Item]]:
+    """A --column applies to the questions if it names one of their fields, and else to the text."""
+    own = [column for column in columns or [] if questions and column.partition("=")[0] in FIELDS]
+    others = [column for column in columns or [] if column not in own]
+    return eval_run.documents(data, run.vocabulary, others) if data else None, eval_run.questions(questions, own)
 
 
 def retrieval(
     run: EvalRun,
     lengths: Annotated[str, typer.Option(help="Such as 4096,8k,16k. Default: halving from the model's.")] = "",
     depths: Annotated[str, typer.Option(help="From 0, the beginning, to 1.")] = "0,0.25,0.5,0.75,1",
-    tasks: Annotated[str, typer.Option(help=f"Any of {', '.join(needles.TASKS)}; or ruler.")] = "passkey",
+    tasks: Annotated[str, typer.Option(help=f"Any of {', '.join(TASKS)}; or ruler.")] = "passkey",
     samples: Annotated[int, typer.Option(min=1, help="For each task, length and depth.")] = 4,
     data: Annotated[list[str] | None, typer.Option(help="Your text, to hide the needles in. May repeat.")] = None,
     threshold: Annotated[float, typer.Option(min=0, max=100, help="The score of an effective length.")] = THRESHOLD,
@@ -121,8 +161,8 @@ def compare(
     if card:
         reports.add_matching(card, found, revision_of(str(card)))
     if plot:
-        ((kind, group),) = found.items()
-        reports.VIEWS[kind].plot(group, plot)
+        (group,) = found.values()
+        reports.plot(group, plot)
     common.report(lambda: found, _show_each, as_json)
 
 
@@ -141,8 +181,8 @@ def decay(
     print(f"Saved {output}")
 
 
-_MEASURES = measuring(perplexity), measuring(recall), measuring(retrieval), measuring(longbench), measuring(qa, show_qa)
-COMMANDS = (*_MEASURES, score, compare, decay)
+_MEASURES = map(measuring, (recall, verdict, perplexity, retrieval, longbench))
+COMMANDS = (*_MEASURES, measuring(qa, show_qa), score, compare, decay)
 
 
 def _show_each(found: dict[str, list[Report]]) -> None:

@@ -1,25 +1,23 @@
 """`hf-longctx eval qa`."""
 
-from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
 
 from hf_longctx.cli import common
-from hf_longctx.cli.evaluation.run import EvalRun, show
-from hf_longctx.data.reading.sources import as_source
-from hf_longctx.evaluation.qa import BASELINES, TUNED, Metric, QaReport, measure_qa, read_questions
+from hf_longctx.cli.evaluation.run import NOT_PASSED, EvalRun, TunedArgument, questions, show
+from hf_longctx.evaluation.qa import BASELINES, TUNED, QaReport, measure_qa
+from hf_longctx.evaluation.quiz.scoring import Metric
 
 _PASSING = {"better": ("better",), "not-worse": ("better", "unclear")}
-_NOT_PASSED = 3  # an error exits with 1, and a wrong use of flags with 2
 _SHOWN = 5
 
 
 def qa(
     run: EvalRun,
-    tuned: Annotated[str, typer.Argument(help="The model that was made from it.", show_default=False)],
+    tuned: TunedArgument,
     data: Annotated[list[str], typer.Option(help="Records of context, question and answer. May repeat.")],
-    metric: Annotated[Metric, typer.Option(help="contains: a right answer is part of the model's.")] = "f1",
+    metric: Annotated[Metric, typer.Option(help="words: the share of a right answer's that are given.")] = "words",
     window: Annotated[int | None, common.length_option("Of the baselines. Default: the original's context.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
     limit: Annotated[int | None, typer.Option(min=1, help="Questions of each source. Default: all.")] = None,
@@ -30,18 +28,12 @@ def qa(
 
     --max-length, --method, --param and --name apply to the tuned model, and --revision to the original.
     """
-    sources = [as_source(path, common.assignments(column)).open() for path in data]
-    items = [item for source in sources for item in read_questions(source)[:limit]]
-    first, second = (
-        replace(run, max_length=None, method="yarn", param=None, name=None),
-        replace(run, model=tuned, revision=None),
-    )
-    first.folder = second.folder = run.folder
-    second.check()  # before the original answers anything
+    items = questions(data, column, limit)
+    first, second = run.paired_with(tuned)
     report = measure_qa(
         first.load, second.load, items, metric=metric, window=window, max_new_tokens=max_new_tokens, data=data
     )
-    run.exit_status = _NOT_PASSED if require and report["outcome"] not in _PASSING[require] else 0
+    run.exit_status = NOT_PASSED if require and report["outcome"] not in _PASSING[require] else 0
     return report
 
 

@@ -5,7 +5,7 @@ import hashlib
 import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,16 +16,29 @@ from hf_longctx.checkpoints.load import read_config
 from hf_longctx.cli import common
 from hf_longctx.data.corpus import load_corpus
 from hf_longctx.data.reading.sources import as_source
+from hf_longctx.evaluation.quiz.items import Item, load_questions
+from hf_longctx.evaluation.quiz.texts import STAND_IN
 from hf_longctx.evaluation.reports import files as reports
 from hf_longctx.evaluation.retrieval import check_grid
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.inference.reader import Reader, Report, tokenizer_for
 from hf_longctx.messages import InputError, logger
+from hf_longctx.models import features
 from hf_longctx.models.extension import extend_context
+from hf_longctx.outputs.whole import locked
 from hf_longctx.training.recipe.lengths import read_length
 
 if TYPE_CHECKING:
     from datasets import Dataset
+
+NOT_PASSED = 3  # the exit status of a model that is found wanting. An error gives 1, and a wrong use of flags 2.
+TunedArgument = Annotated[str, typer.Argument(help="The model that was made from it.", show_default=False)]
+TextOption = Annotated[
+    list[str] | None, typer.Option(help="Your text. May repeat. Default: one that no recipe trains on.")
+]
+QuestionsOption = Annotated[
+    list[str] | None, typer.Option(help="Your own questions, as records or in SQuAD's layout. May repeat.")
+]
 
 
 @dataclass
@@ -34,7 +47,7 @@ class EvalRun:
     output: Annotated[Path | None, typer.Option(help="A folder for the results. Default: one in runs/eval.")] = None
     name: Annotated[str | None, typer.Option(help="Of the model, in tables and plots.")] = None
     max_length: Annotated[int | None, common.length_option("Extend the context to this first.", least=0)] = None
-    method: common.MethodOption = "yarn"
+    method: common.MethodOption = None
     param: common.ParamOption = None
     chat: Annotated[bool | None, typer.Option(help="Ask through the chat template. Default: if there is one.")] = None
     template_arg: common.TemplateArgOption = None
@@ -55,20 +68,34 @@ class EvalRun:
 
     def check(self) -> dict[str, Any] | None:
         """Refuse a missing tokenizer or a bad extension without loading weights, and return the extension."""
-        if extension := common.extension(self.max_length or None, self.method, self.param) or None:
-            extend_context(read_config(self.model, {"revision": self.revision})[1], **extension)
+        config = read_config(self.model, {"revision": self.revision})[1] if self.max_length else None
+        if extension := common.extension(self.max_length or None, self.method, self.param, config) or None:
+            extend_context(config, **extension)
         _ = self.vocabulary
         return extension
+
+    def context_length(self) -> int:
+        """The length that the model states, once it is extended."""
+        stated = self.max_length or features.context_length(read_config(self.model, {"revision": self.revision})[1])
+        if stated is None:
+            raise InputError(f"{self.model} states no context length. Measure it with eval recall --lengths.")
+        return stated
+
+    def paired_with(self, tuned: str) -> tuple["EvalRun", "EvalRun"]:
+        """The runs of this model as the original, and of a tuned one, which takes the extension and the name."""
+        first = replace(self, max_length=None, method=None, param=None, name=None)
+        second = replace(self, model=tuned, revision=None)
+        first.folder = second.folder = self.folder
+        second.check()  # before the original answers anything
+        return first, second
 
     def load(self) -> Reader:
         extension = self.check()
         place = common.pick_device(self.device)
         options: dict[str, Any] = {"device_map": place, "journal": self.folder / reports.JOURNAL}
         options |= {name: getattr(self, name) for name in ("chat", "name", "revision", "trust_remote_code")}
-        # Most CPUs are faster in float32 than in the checkpoint's half precision.
-        options["dtype"] = "float32" if self.dtype == "auto" and place.type == "cpu" else self.dtype
+        options["dtype"] = common.dtype_for(self.dtype, place)
         reader = Reader.load(self.model, tokenizer=self.vocabulary, extension=extension, **options)
-        logger.info(f"Results are saved in {self.folder} as they come. The same command goes on from there.")
         return reader
 
 
@@ -77,14 +104,14 @@ def measuring(measure: Callable[..., Report], display: Callable[..., None] | Non
 
     @functools.wraps(measure)
     def command(run: EvalRun, **options: object) -> None:
-        # Unset, template_arg is left out, so that folders that were named without it are found again.
-        settings = {key: value for key, value in (vars(run) | options).items() if key != "template_arg" or value}
+        settings = vars(run) | options
         digest = hashlib.sha256(repr(sorted((settings | {"as_json": None}).items())).encode()).hexdigest()
         run.folder = run.output or Path(
             "runs", "eval", f"{Path(run.model).resolve().name}-{measure.__name__}-{digest[:8]}"
         )
-        reports.check_run_folder(run.folder)
-        with tempfile.TemporaryDirectory() as scratch:
+        with locked(run.folder), tempfile.TemporaryDirectory() as scratch:
+            reports.check_run_folder(run.folder)
+            logger.info(f"Results are saved in {run.folder} as they come. The same command goes on from there.")
             run.predictions = Path(scratch, "predictions")
             save = functools.partial(reports.save_report, folder=run.folder, predictions=run.predictions)
             common.report(lambda: save(measure(run, **options)), display or show, run.as_json)
@@ -95,7 +122,10 @@ def measuring(measure: Callable[..., Report], display: Callable[..., None] | Non
 
 
 def show(*results: Report) -> None:
+    """Print reports of one kind. A single verdict begins with its sentence."""
     table = reports.table(results)
+    if len(results) == 1 and results[0]["kind"] == "verdict":
+        print(results[0].get("sentence"), end="\n\n")
     common.print_table(table.title, table.header, table.rows)
     for note in table.notes:
         print(note)
@@ -111,6 +141,15 @@ def documents(
     parts = [load_corpus(source, tokenizer, "sft", skip=False).documents for source in sources]
     parts = [part.take(min(limit or len(part), len(part))) for part in parts]
     return datasets.concatenate_datasets(parts).with_format("numpy")  # as lists, a token would take 80 bytes
+
+
+def questions(paths: list[str] | None, columns: list[str] | None = None, limit: int | None = None) -> list[Item]:
+    return [item for path in paths or [] for item in load_questions(path, common.assignments(columns))[:limit]]
+
+
+def data_names(data: list[str] | None, questions: list[str] | None) -> list[str]:
+    """What a report says that it read."""
+    return [*(data or [STAND_IN]), *(questions or [])]
 
 
 def items(text: str) -> list[str]:

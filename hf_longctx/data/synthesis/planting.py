@@ -1,4 +1,4 @@
-"""Plants facts in a text."""
+"""Plants facts in a text. The measures, the stages and the synthesis of samples all build their texts with this."""
 
 import bisect
 from collections.abc import Sequence
@@ -10,14 +10,24 @@ _ENDS = (".", "!", "?", "。", "！", "？", "\n\n")
 
 
 def plant(
-    hay: Sequence[int], needles: Sequence[list[int]], depths: Sequence[float], encoder: Encoder
+    hay: Sequence[int],
+    needles: Sequence[list[int]],
+    depths: Sequence[float],
+    encoder: Encoder,
+    edges: Sequence[int] | None = None,
 ) -> tuple[list[int], list[range]]:
-    """Put each needle into `hay` at its depth, between sentences if it can be. Returns the tokens and their places."""
-    words = encoder.tokenizer.batch_decode([[token] for token in hay])
-    edges = [0, *(index + 1 for index, word in enumerate(words) if word.endswith(_ENDS))]
-    places = [edge_before(edges, round(depth * len(hay)), len(hay)) for depth in depths]
+    """Put each needle into `hay` at its depth, from 0 to 1. Returns the tokens, and the place of each needle.
+
+    A needle lies between sentences if it can. Given `edges`, it lies at the nearest of these places instead.
+    """
+    places = [round(depth * len(hay)) for depth in depths]
+    if edges is None:
+        ends = _sentence_ends(hay, encoder)
+        places = [_end_before(ends, place, reach=min(_REACH, len(hay) // 4)) for place in places]
+    else:
+        places = [min(edges, key=lambda edge: abs(edge - place)) for place in places]
     tokens, spans, taken = list[int](), [range(0)] * len(needles), 0
-    for number in sorted(range(len(needles)), key=places.__getitem__):
+    for number in sorted(range(len(needles)), key=lambda number: (places[number], depths[number])):
         tokens += hay[taken : places[number]]
         spans[number] = range(len(tokens), len(tokens) + len(needles[number]))
         tokens += needles[number]
@@ -25,7 +35,14 @@ def plant(
     return [*tokens, *hay[taken:]], spans
 
 
-def edge_before(edges: list[int], at: int, room: int) -> int:
-    """Return the last end of a sentence up to `at` if that is near, and else `at`."""
-    before = edges[bisect.bisect_right(edges, at) - 1]
-    return before if at - before <= min(_REACH, room // 4) else at
+def _sentence_ends(hay: Sequence[int], encoder: Encoder) -> list[int]:
+    tokens = list(set(hay))
+    words = encoder.tokenizer.batch_decode([[token] for token in tokens]) if tokens else []
+    closing = {token for token, word in zip(tokens, words) if word.endswith(_ENDS)}
+    return [0, *(index + 1 for index, token in enumerate(hay) if token in closing)]
+
+
+def _end_before(ends: list[int], place: int, reach: int) -> int:
+    """Return the last of `ends` up to `place` if that is within reach, and else `place`."""
+    before = ends[bisect.bisect_right(ends, place) - 1]
+    return before if place - before <= reach else place

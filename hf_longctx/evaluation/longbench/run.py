@@ -9,14 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
-from tqdm.auto import tqdm
-
 from hf_longctx.evaluation.longbench.metrics import chinese_tokenizer
 from hf_longctx.evaluation.longbench.records import Record, Records, check_prompts, read_tasks
 from hf_longctx.evaluation.longbench.tasks import TASKS
 from hf_longctx.inference.baselines import STRATEGIES, Question
 from hf_longctx.inference.reader import LONGEST, DataNames, Reader, Report, UnreadError, report_header
-from hf_longctx.messages import InputError, check_known, logger
+from hf_longctx.messages import InputError, check_known, logger, progress
 
 
 class TaskScore(TypedDict):
@@ -72,7 +70,7 @@ def measure_longbench(
 
     results: dict[str, dict[str, TaskScore]] = {strategy: {} for strategy in strategies}
     for strategy, name in itertools.product(strategies, records):
-        with tqdm(records[name], f"{name}, {strategy}", unit="record") as given:
+        with progress(records[name], f"{name}, {strategy}", unit="record") as given:
             found = [predict(strategy, name, record) for record in given]
         results[strategy][name] = _score(name, found)
         if predictions is not None and found:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_longctx.evaluation.reports import plots, tables
+from hf_longctx.evaluation.reports.migration import migrated
 from hf_longctx.hub.folder import FACTS, read_json, update_card
 from hf_longctx.hub.names import public_name
 from hf_longctx.inference.reader import REPORT_VERSION, Report
@@ -36,7 +37,11 @@ VIEWS = {
 
 
 def table(reports: Sequence[Report]) -> tables.Table:
-    return VIEWS[reports[0]["kind"]].table(reports)
+    return VIEWS[reports[0]["kind"]].table([migrated(report) for report in reports])
+
+
+def plot(reports: Sequence[Report], path: Path) -> None:
+    VIEWS[reports[0]["kind"]].plot([migrated(report) for report in reports], path)
 
 
 def headline(report: Report) -> dict[str, float]:
@@ -114,9 +119,9 @@ def add_to_card(folder: Path, reports: Sequence[Report], own: Report) -> None:
     """Add reports of one kind to the card in `folder`. `own` is the one on that folder's model."""
     kind, data = own["kind"], own["data"] if isinstance(own["data"], list) else [own["data"]]
     update_card(folder)  # or refuse, before a plot is written
-    plot = f"{kind}.png" if _plot_if_possible(reports, folder / f"{kind}.png") else None
+    image = f"{kind}.png" if _plot_if_possible(reports, folder / f"{kind}.png") else None
     names = ", ".join(public_name(str(name)) for name in data if name) or "unnamed text"
-    section = table(reports)._asdict() | {"data": names, "plot": plot, "metrics": headline(own)}
+    section = table(reports)._asdict() | {"data": names, "plot": image, "metrics": headline(own)}
     del section["numbers"]
     section |= {"sentence": own.get("sentence")} if "sentence" in own else {}
     update_card(folder, evaluations={kind: section})
@@ -126,5 +131,5 @@ def _plot_if_possible(reports: Sequence[Report], path: Path) -> bool:
     if not find_spec("matplotlib"):
         say_once('No plot is drawn, since matplotlib is missing. Install the plot extra: pip install ".[plot]"')
         return False
-    VIEWS[reports[0]["kind"]].plot(reports, path)
+    plot(reports, path)
     return True

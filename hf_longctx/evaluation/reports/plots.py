@@ -12,9 +12,10 @@ from torch import Tensor
 from hf_longctx.evaluation.longbench.run import LongBenchReport
 from hf_longctx.evaluation.perplexity import PerplexityReport
 from hf_longctx.evaluation.qa import QaReport
-from hf_longctx.evaluation.recall import KINDS, Recall
+from hf_longctx.evaluation.recall import Recall
 from hf_longctx.evaluation.retrieval import RetrievalReport
 from hf_longctx.messages import InputError, check_known
+from hf_longctx.outputs.whole import whole_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +42,8 @@ def figure(path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float
             axis.set_major_formatter("{x:,.10g}")
             axis.set_minor_formatter("{x:,.10g}" if high < 10 * low and axis.axis_name == "y" else "")
         path.parent.mkdir(parents=True, exist_ok=True)
-        drawn.savefig(path, dpi=110)
+        with whole_file(path) as part:
+            drawn.savefig(part, dpi=110)
 
 
 def plot_decay(curves: Mapping[str, Tensor], trained_length: int, path: Path) -> None:
@@ -94,17 +96,25 @@ def plot_retrieval(reports: Sequence[RetrievalReport], path: Path) -> None:
 
 def plot_recall(lines: Sequence[tuple[str, Recall]], path: Path) -> None:
     """Draw a panel for each kind of question, with a line for each of the named results."""
-    with figure(path, 1, len(KINDS), (9, 4)) as panels:
-        for axes, kind in zip(panels, KINDS):
-            drawn = []
-            for _, row in lines:
-                parts = [part for part in row[kind]["depths"] if part["samples"]]
+    kinds = list(dict.fromkeys(kind for _, row in lines for kind in row["kinds"]))
+    columns = min(len(kinds), 4) or 1
+    rows = math.ceil(len(kinds) / columns) or 1
+    with figure(path, rows, columns, (9, 1.5 + 2 * rows)) as panels:
+        for axes, kind in zip(panels, kinds):
+            for number, (_, row) in enumerate(lines):
+                parts = (
+                    [part for part in row["kinds"][kind]["depths"] if part["samples"]] if kind in row["kinds"] else []
+                )
                 middles = [50 * (part["begin"] + part["end"]) for part in parts]
-                drawn += axes.plot(middles, [part["score"] or 0 for part in parts], marker="o")
+                axes.plot(middles, [part["score"] or 0 for part in parts], marker="o", color=f"C{number}")
                 low, high = ([part["interval"][end] for part in parts if part["interval"]] for end in (0, 1))
-                axes.fill_between(middles, low, high, color=drawn[-1].get_color(), alpha=0.1, linewidth=0)
-            axes.set(title=kind, xlabel="depth in the text, %", ylabel="recalled, %", xlim=(0, 100), ylim=(-2, 102))
-        axes.figure.legend(drawn, [name for name, _ in lines], loc=_BELOW, ncols=2, fontsize="small")
+                axes.fill_between(middles, low, high, color=f"C{number}", alpha=0.1, linewidth=0)
+            axes.set(title=kind, xlim=(0, 100), ylim=(-2, 102))
+        for axes in panels[len(kinds) :]:
+            axes.set_axis_off()
+        first = panels[0]
+        first.figure.supylabel("score, %, by depth in the text, %", fontsize="medium")
+        first.figure.legend(first.lines, [name for name, _ in lines], loc=_BELOW, ncols=2, fontsize="small")
 
 
 def plot_longbench(reports: Sequence[LongBenchReport], path: Path) -> None:

@@ -6,17 +6,20 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from hf_longctx.evaluation.intervals import Score
+from hf_longctx.evaluation.judging import in_percent
 from hf_longctx.evaluation.longbench.run import LongBenchReport
 from hf_longctx.evaluation.perplexity import PerplexityReport
 from hf_longctx.evaluation.qa import TUNED, QaReport
-from hf_longctx.evaluation.recall import KINDS, Recall, RecallReport
-from hf_longctx.evaluation.retrieval import RetrievalReport, Score
-from hf_longctx.evaluation.verdict import Side, VerdictReport
+from hf_longctx.evaluation.recall import Recall, RecallReport
+from hf_longctx.evaluation.retrieval import RetrievalReport
+from hf_longctx.evaluation.verdict import VerdictReport
 from hf_longctx.inference.reader import UNREAD, Report
 
 _NONE = "–"
 _REASONS = UNREAD | {"no_jieba": "Chinese, and jieba is not installed"}
-_RECALL_NOTE = "Scores are percentages, with 95% intervals. A depth of 0% is the beginning of the text."
+_RECALL_NOTE = "Scores are percentages. The floor is the score without the sources. Intervals are 95%."
+_CHECKS = {"kept": ("short", "long"), "kept of your own": ("own_short", "own_long")}  # a row of the verdict's table
 
 Column = tuple[str, dict[str, str]]  # its name, and its cells by the labels of their rows
 Numbers = dict[str, float | None]
@@ -75,30 +78,72 @@ def recall_results(reports: Sequence[RecallReport]) -> list[tuple[str, Recall]]:
 
 
 def recall_table(reports: Sequence[RecallReport]) -> Table:
-    columns, notes = [(name, _recall_cells(row)) for name, row in recall_results(reports)], []
+    columns, notes = list[Column](), []
     for report in reports:
         rows = report["lengths"]
+        columns += _floor_column(report, "floor" if len(reports) == 1 else f"floor of {report['name']}")
+        for name, row in recall_results([report]):
+            columns.append((name, {kind: _score(score) for kind, score in row["kinds"].items()} | _last_cell(row)))
         notes.append("Rows of each length: {samples:,}. Seed: {seed}. ".format(**report) + _RECALL_NOTE)
         notes += _unread(report["name"], (row["unread"] for row in rows)) + _beyond(report, rows[-1]["length"])
     return _joined("Recall", "", columns, notes, _recall_numbers(rows))
 
 
-def verdict_results(reports: Sequence[VerdictReport]) -> list[tuple[str, Side]]:
+def verdict_results(reports: Sequence[VerdictReport]) -> list[tuple[str, Recall]]:
     """Name the result of each final model, after that of its original. An original that they share stands once."""
-    originals = [_recall_cells(report["original"]) for report in reports]
-    sides = []
+    sides = list[tuple[str, Recall]]()
     for number, report in enumerate(reports):
-        if originals[number] not in originals[:number]:
-            sides.append(("original" if number == 0 else f"original of {report['name']}", report["original"]))
-        sides.append((report["name"], report["final"]))
-    return [(f"{name} at {side['length']:,}", side) for name, side in sides]
+        if name := _original_name(reports, number):
+            sides.append((name, report["original"]))
+        sides.append((_final_name(report), report["final"]))
+    return sides
 
 
 def verdict_table(reports: Sequence[VerdictReport]) -> Table:
-    short, sides = f"perplexity on {reports[0]['short_length']:,} tokens", verdict_results(reports)
-    columns = [(name, _recall_cells(side) | {short: f"{side['short_perplexity']:,.2f}"}) for name, side in sides]
-    notes = [_RECALL_NOTE, *_sentences(reports)]
-    return _joined("Verdict", "", columns, notes, _recall_numbers([reports[-1]["final"]]))
+    """A row for each kind, and then the shares that are kept. One verdict alone also shows short rows."""
+    columns, notes = list[Column](), [_RECALL_NOTE]
+    for number, report in enumerate(reports):
+        original, final, checks = report["original"], report["final"], report["checks"]
+        short_label = f"perplexity on {report['short_length']:,} tokens"
+        if name := _original_name(reports, number):
+            columns += _floor_column(report, "floor") if number == 0 else []
+            columns.append((name, _verdict_cells(original, {}) | {short_label: f"{original['short_perplexity']:,.2f}"}))
+        kept = [
+            {label: in_percent(checks[n[far]]) for label, n in _CHECKS.items() if n[far] in checks} for far in (0, 1)
+        ]
+        if len(reports) == 1 and (short := report.get("final_short")) and short["length"] != final["length"]:
+            columns.append((f"{report['name']} at {short['length']:,}", _verdict_cells(short, kept[0])))
+        cells = _verdict_cells(final, kept[1]) | {short_label: f"{final['short_perplexity']:,.2f}"}
+        columns.append((_final_name(report), cells))
+        if others := [kind for kind in final["kinds"] if kind not in report["counted"]]:
+            notes.append(f"Not counted for {report['name']}, since the original cannot do them: {', '.join(others)}.")
+    numbers = _recall_numbers([final]) | {
+        f"{name}_change" if "perplexity" in name else f"kept_{name}": check["value"] for name, check in checks.items()
+    }
+    table = _joined("Verdict", "", columns, notes + (_sentences(reports) if len(reports) > 1 else []), numbers)
+    table.rows.sort(key=lambda row: (row[0].startswith("perplexity"), row[0] in _CHECKS))
+    return table
+
+
+def _original_name(reports: Sequence[VerdictReport], number: int) -> str | None:
+    """What a report's original is called, or None if an earlier report has the same."""
+    original = reports[number]["original"]
+    if any(earlier["original"] == original for earlier in reports[:number]):
+        return None
+    return ("original" if number == 0 else f"original of {reports[number]['name']}") + f" at {original['length']:,}"
+
+
+def _final_name(report: VerdictReport) -> str:
+    return f"{report['name']} at {report['final']['length']:,}"
+
+
+def _floor_column(report: RecallReport | VerdictReport, name: str) -> list[Column]:
+    return [(name, {kind: f"{floor:.0f}" for kind, floor in report["floors"].items()})] if report["floors"] else []
+
+
+def _verdict_cells(row: Recall, kept: dict[str, str]) -> dict[str, str]:
+    scores = {kind: "not read" if s["score"] is None else f"{s['score']:.0f}" for kind, s in row["kinds"].items()}
+    return scores | kept | _last_cell(row)
 
 
 def longbench_table(reports: Sequence[LongBenchReport]) -> Table:
@@ -145,18 +190,12 @@ def _sentences(reports: Sequence[VerdictReport] | Sequence[QaReport]) -> list[st
     return [f"{report['name']}: {report['sentence']}" for report in reports]
 
 
-def _recall_cells(row: Recall) -> dict[str, str]:
-    cells: dict[str, str] = {}
-    for kind in KINDS:
-        cells[kind] = _score(row[kind])
-        parts = (part for part in row[kind]["depths"] if part["samples"])
-        cells |= {f"{kind}, {part['begin']:.0%}–{part['end']:.0%} deep": _score(part) for part in parts}
-    last = "not read" if row["last_perplexity"] is None else f"{row['last_perplexity']:,.2f}"
-    return cells | {f"perplexity of the last {row['last_tokens']:,}": last}
+def _last_cell(row: Recall) -> dict[str, str]:
+    return {"perplexity at the end": "not read" if row["last_perplexity"] is None else f"{row['last_perplexity']:,.2f}"}
 
 
 def _recall_numbers(rows: Iterable[Recall]) -> Numbers:
-    return {f"{kind}_{row['length']}": row[kind]["score"] for row in rows for kind in KINDS}
+    return {f"{kind}_{row['length']}": score["score"] for row in rows for kind, score in row["kinds"].items()}
 
 
 def _score(row: Score) -> str:

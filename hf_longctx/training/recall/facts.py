@@ -1,4 +1,4 @@
-"""Makes up facts to train on. They share no wording, name or value with the measure in `evaluation/quiz.py`."""
+"""Makes up facts to train on. They share no wording, name or value with the measure."""
 
 import math
 import random
@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation import quiz
-from hf_longctx.evaluation.quiz import Fact
+from hf_longctx.evaluation.tasks.words import RESERVED
 
 # How a fact is stated, and another way to ask for it. `topic` is one word for all the facts of a group.
 WORDINGS = (
@@ -30,6 +29,20 @@ _NUMBER_DIGITS = (3, 4, 4, 6)
 _COMMON_TOKENS = 20_000  # words are drawn from this many of the vocabulary's first tokens
 
 
+class Fact(NamedTuple):
+    ids: list[int]
+    answer: range  # the value's tokens
+
+    @classmethod
+    def of(cls, cue: str, value: str, encoder: Encoder, end: str = ".") -> "Fact":
+        """The sentence is tokenised whole, as a model would meet it."""
+        sentence = cue + value + end
+        ids, ends = encoder.plain(sentence), [*encoder.begins(sentence)[1:], len(sentence)]
+        first = len(cue) + len(value) - len(value.lstrip())  # a space that is a token of its own is no answer
+        start = sum(end <= first for end in ends)
+        return cls(ids, range(start, 1 + sum(end < len(cue + value) for end in ends)))
+
+
 class Pair(NamedTuple):
     statement: Fact
     question: Fact
@@ -40,11 +53,10 @@ class FactMaker:
 
     def __init__(self, encoder: Encoder, rng: random.Random) -> None:
         self.encoder, self.rng = encoder, rng
-        reserved = set(re.findall(r"\w+", " ".join([*quiz.WORDINGS, quiz.NAMES]).lower()))
         tokens = encoder.tokenizer.batch_decode([[token] for token in range(min(encoder.size, _COMMON_TOKENS))])
         words = [token.strip() for token in tokens if re.fullmatch(r" ?[^\W\d_]{4,}", token)]
         whole = {token[1:] for token in tokens if token.startswith(" ")}  # others may be parts of words
-        words = [word for word in dict.fromkeys(words) if word.lower() not in reserved and (word in whole or not whole)]
+        words = [word for word in dict.fromkeys(words) if word.lower() not in RESERVED and (word in whole or not whole)]
         self.nouns = [word for word in words if word.islower()]
         self.names = [word for word in words if word.istitle()]
 

@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.inference.losses import evaluating
 from hf_longctx.messages import InputError, logger, say_once
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.decoder import evaluating
 from hf_longctx.models.extension import as_trained, extension_fields, set_extension
 from hf_longctx.models.publishing import NO_HISTORY, extension_of
 from hf_longctx.models.windows import windows_lifted

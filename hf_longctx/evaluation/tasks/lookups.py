@@ -1,0 +1,58 @@
+"""Look-ups: the value of one key, among entries that differ only in their keys and values."""
+
+from typing import NamedTuple
+
+from hf_longctx.evaluation.quiz.question import Material, Problem, Question
+from hf_longctx.evaluation.tasks.words import ADJECTIVES, NAMES, NOUNS, numbers
+
+
+class Form(NamedTuple):
+    entry: str
+    question: str
+    lead_in: str | None = None  # by default the entry up to its value
+    numeric: bool = False
+
+
+_PROSE = (
+    Form(" The locker of {key} opens with {value}.", "What opens the locker of {key}?", numeric=True),
+    Form(" The parcel for {key} bears the picture of a {value}.", "Which picture does the parcel for {key} bear?"),
+    Form(" The raffle ticket held by {key} reads {value}.", "What does the ticket held by {key} read?", numeric=True),
+    Form(" The bicycle that {key} rides is painted with a {value}.", "What is painted on the bicycle of {key}?"),
+)
+_CODE = (
+    Form('\ndef fetch_{key}():\n    return "{value}"\n', "What does fetch_{key} return?", 'assert fetch_{key}() == "'),
+    Form("\nlimits.{key} = {value}\n", "What is limits.{key}?", "assert limits.{key} ==", numeric=True),
+    Form('\nALIASES["{key}"] = "{value}"\n', 'What is ALIASES["{key}"]?', 'assert ALIASES["{key}"] == "'),
+    Form("\n#define MAX_{key} {value}\n", "How is MAX_{key} defined?", numeric=True),
+)
+_RECORDS = (
+    Form('\n{{"owner": "{key}", "emblem": "{value}"}}\n', "Which emblem is in the record of {key}?"),
+    Form("\n| {key} | invoice | {value} |\n", "Which invoice is in the row of {key}?", numeric=True),
+    Form('\n<guest name="{key}" cabin="{value}"/>\n', "Which cabin is in the record of {key}?"),
+    Form("\n- member: {key}\n  badge: {value}\n", "Which badge is in the record of {key}?", numeric=True),
+)
+
+
+def in_prose(material: Material) -> Problem:
+    return _look_up(material, _PROSE, NAMES)
+
+
+def in_code(material: Material) -> Problem:
+    return _look_up(material, _CODE, ADJECTIVES)
+
+
+def in_records(material: Material) -> Problem:
+    return _look_up(material, _RECORDS, NAMES)
+
+
+def _look_up(material: Material, forms: tuple[Form, ...], pool: list[str]) -> Problem:
+    rng, count = material.rng, material.count
+    form, keys = rng.choice(forms), rng.sample(pool, count)
+    values = numbers(rng, count) if form.numeric else rng.sample(NOUNS, count)
+    lead_in = form.lead_in or form.entry.partition("{value}")[0].strip()
+    entries = [form.entry.format(key=key, value=value) for key, value in zip(keys, values)]
+    questions = [
+        Question(form.question.format(key=key), lead_in.format(key=key), [value], [n], bare=True, chance=1 / count)
+        for n, (key, value) in enumerate(zip(keys, values))
+    ]
+    return Problem(entries, questions)
