@@ -35,6 +35,7 @@ from hf_longctx.messages import InputError, logger
 SourceArgument = Annotated[str, typer.Argument(help="A file, a folder or a Hub data set.", show_default=False)]
 Tokenizer = Annotated[str, typer.Option(help="A Hub id or a folder.", show_default=False)]
 Skip = Annotated[bool, typer.Option("--skip-bad-rows", help="Count and leave out faulty records.")]
+_MOST_SAMPLES = 10_000_000
 
 
 def inspect(
@@ -90,33 +91,31 @@ def synthesize(
         raise InputError("--form questions needs a --writer, and --writer, --server and --held-out need that form.")
     if server is None and (api_key_env or request_arg or workers > 1):
         raise InputError("--api-key-env, --request-arg and --workers need a --server.")
-    _check_outputs(output, held_out)
-    opened, encoder = as_source(source, assignments(column)).open(), Encoder(load_tokenizer(tokenizer))
-    if writer:
-        contexts = plan_contexts(opened, encoder, length, count, held_out is not None, seed, skip)
-        journal = output.with_name(f"{output.name}.replies")
-        model = _open_writer(writer, server, api_key_env, journal, request_arg, workers)
-        logger.info(f"The replies are saved in {journal} as they come. The same command goes on from there.")
-        arguments = contexts, model, encoder, length, output, held_out, instruction
-        report(lambda: write_questions(*arguments), _show_questions, as_json)
-        return
-    if form == "retrieval":
-        passes = synthesis.from_documents(opened, encoder, length, instruction, seed, skip)
-    else:
-        groups = (
-            synthesis.aligned_pairs(Path(source), target, document_ids)
-            if target
-            else synthesis.recorded_pairs(opened, skip)
-        )
-        passes = synthesis.from_pairs(groups, encoder, length, form, instruction, seed)
-    report(lambda: synthesis.write_samples(passes, count, output), _show_written, as_json)
-
-
-def _check_outputs(output: Path, held_out: Path | None) -> None:
     if held_out and held_out.resolve() == output.resolve():
         raise InputError("--output and --held-out must be two files.")
-    for path in filter(None, (output, held_out)):
-        synthesis.check_new(path)
+    if count and count > _MOST_SAMPLES:
+        raise InputError(f"--count must be at most {_MOST_SAMPLES:,}, not {count:,}.")
+
+    with synthesis.reserved(*filter(None, (output, held_out))):
+        opened, encoder = as_source(source, assignments(column)).open(), Encoder(load_tokenizer(tokenizer))
+        if writer:
+            contexts = plan_contexts(opened, encoder, length, count, held_out is not None, seed, skip)
+            journal = output.with_name(f"{output.name}.replies")
+            model = _open_writer(writer, server, api_key_env, journal, request_arg, workers)
+            logger.info(f"The replies are saved in {journal} as they come. The same command goes on from there.")
+            arguments = contexts, model, encoder, length, output, held_out, instruction
+            report(lambda: write_questions(*arguments), _show_questions, as_json)
+            return
+        if form == "retrieval":
+            passes = synthesis.from_documents(opened, encoder, length, instruction, seed, skip)
+        elif target:
+            groups = synthesis.aligned_pairs(Path(source), target, document_ids)
+            passes = synthesis.from_pairs(groups, encoder, length, form, instruction, seed)
+        else:
+            passes = synthesis.from_pairs(
+                synthesis.recorded_pairs(opened, skip), encoder, length, form, instruction, seed
+            )
+        report(lambda: synthesis.write_samples(passes, count, output), _show_written, as_json)
 
 
 def _open_writer(
@@ -158,6 +157,8 @@ def _show_summary(result: Summary) -> None:
     for cause, count in result["left_out"].items():
         if count:
             print(f"Left out: {count:,} records that {LEFT_OUT[cause]}")
+    for fault in result["faults"]:
+        print(f"  {_without_terminal_codes(fault)}")
     print("{documents:,} documents, {tokens:,} tokens, {supervised_tokens:,} of them supervised".format(**result))
     print("{rows:,} rows of {row_length:,} tokens, {fill:.1%} full".format(**result))
     print("{too_long:,} documents are longer than a row; {dropped_tokens:,} tokens are dropped\n".format(**result))
@@ -166,4 +167,8 @@ def _show_summary(result: Summary) -> None:
     print_table("Lengths", ["tokens", "documents", ""], bars, numbers=False)
     sample = "".join(f"⟦{run['text']}⟧" if run["supervised"] else run["text"] for run in result["sample"])
     print("The first document, with supervised tokens in ⟦ ⟧:\n")
-    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], sample))  # no terminal codes
+    print(_without_terminal_codes(sample))
+
+
+def _without_terminal_codes(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)

@@ -4,14 +4,14 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.compat import fingerprint_of
-from hf_longctx.data.chats.turns import brief
+from hf_longctx.data.chats.turns import brief, whole_characters
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.reading import documents, read
 from hf_longctx.data.reading.sources import Source, as_source
@@ -36,6 +36,7 @@ class Corpus:
     documents: "Dataset | IterableDataset"
     shapes: Counter[str]  # of the records; empty for a stream, as is the next
     left_out: Counter[str]
+    faults: list[str] = field(default_factory=list)  # the place and the cause of the first records that were skipped
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Row:
 
     shape: str
     left_out: str  # a key of LEFT_OUT, or nothing if the record is used
-    notes: list[str]  # what it lost or had changed
+    notes: list[str]  # what it lost or had changed, or the place and the cause of its fault
     columns: Columns
 
 
@@ -71,7 +72,7 @@ def load_corpus(
     source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objective, skip: bool, streaming: bool = False
 ) -> Corpus:
     import datasets
-    import pyarrow.compute
+    import pyarrow.compute as pc
 
     check_known("objective", [objective], _LAYOUTS)
     ids, word = datasets.List(datasets.Value("int32")), datasets.Value("string")
@@ -81,12 +82,13 @@ def load_corpus(
         left_out, said = Counter[str](), set[str]()
         for row in _rows(source, tokenizer, objective, skip):
             left_out[row.left_out] += 1
-            for note in sorted(set(row.notes) - said):  # at once, since a stream may never reach its end
+            notes = set() if row.left_out == "bad" else set(row.notes)  # a fault has been logged already
+            for note in sorted(notes - said):  # at once, since a stream may never reach its end
                 logger.warning(f"{source}: in some records, {note}.")
-            said.update(row.notes)
+            said |= notes
             if not row.left_out:
                 yield row.columns
-        _report(source, left_out)
+        _report(source, left_out, [])
 
     if streaming or isinstance(source.path, datasets.IterableDataset):
         return Corpus(datasets.IterableDataset.from_generator(stream, datasets.Features(columns)), Counter(), Counter())
@@ -109,12 +111,14 @@ def load_corpus(
         raise error.__cause__ or error from None
     arrow = table.with_format("arrow")
     found, left_out = _counts(arrow["shape"]), _counts(arrow["left_out"])
-    for note, count in _counts(pyarrow.compute.list_flatten(arrow["notes"])).most_common(_MOST_NOTES):
+    is_faulty = pc.equal(arrow["left_out"], "bad")
+    faults = pc.list_flatten(arrow["notes"].filter(is_faulty))[:_MOST_NOTES].to_pylist()
+    for note, count in _counts(pc.list_flatten(arrow["notes"].filter(pc.invert(is_faulty)))).most_common(_MOST_NOTES):
         logger.warning(f"{source}: in {count:,} of {len(table):,} records, {note}.")
-    if _report(source, left_out):
+    if _report(source, left_out, faults):
         table = table.filter(lambda notes: [not note for note in notes], input_columns="left_out", batched=True)
     del found[""], left_out[""]
-    return Corpus(table.select_columns(list(columns)), found, left_out)
+    return Corpus(table.select_columns(list(columns)), found, left_out, faults)
 
 
 def _code() -> list[bytes]:
@@ -127,7 +131,10 @@ def _counts(column: "pa.Array") -> Counter[str]:
 
 
 def examples(source: Source, skip: bool = False) -> Iterator[tuple[str, str, Example | str, set[str]]]:
-    """Yield each record's place, shape, example and notes. A key of `LEFT_OUT` may stand for the example."""
+    """Yield each record's place, shape, example and notes. A key of `LEFT_OUT` may stand for the example.
+
+    The only note of a faulty record is its place and its fault.
+    """
     is_arrow = hasattr(source.path, "features")
     for where, record in source.records():
         unread: set[str] = set()
@@ -135,9 +142,10 @@ def examples(source: Source, skip: bool = False) -> Iterator[tuple[str, str, Exa
             if isinstance(record, InputError):
                 raise record
             shape, example = recognise(read.without_fillers(record) if is_arrow else record, source.columns, unread)
-            _check_characters(example)
+            if isinstance(example, Chat | Preference):  # tools and their arguments have not been looked at
+                whole_characters(json.dumps(example, ensure_ascii=False, default=str))
         except InputError as error:
-            yield where, "", _fault(where, error, skip), set()
+            yield where, "", "bad", {_skipped(where, error, skip)}
         else:
             blank = isinstance(example, Text) and not example.text.strip()
             names = ", ".join(map(brief, sorted(unread)[:8]))
@@ -152,22 +160,17 @@ def texts_of(source: Source) -> list[str]:
     return texts
 
 
-def _check_characters(example: Example | None) -> None:
-    try:
-        (example.text if isinstance(example, Text) else json.dumps(example, ensure_ascii=False, default=str)).encode()
-    except UnicodeEncodeError:
-        raise InputError("the text holds half of a surrogate pair, which is no character.") from None
-
-
-def _fault(where: str, error: InputError, skip: bool) -> str:
+def _skipped(where: str, error: InputError, skip: bool) -> str:
+    """Raise a record's fault or, with `skip`, log and return it."""
     if not skip:
         raise InputError(f"{where}: {error}") from None
     logger.info(f"Skipped {where}: {error}")
-    return "bad"
+    return f"{where}: {error}"
 
 
 def _rows(source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objective, skip: bool) -> Iterator[Row]:
     records, seen = examples(source, skip), Counter[str]()
+    first_fault = ""
     encoder, (_, make_columns) = Encoder(tokenizer), _LAYOUTS[objective]
     while batch := list(itertools.islice(records, _BATCH)):
         texts = {at: example.text for at, (_, _, example, _) in enumerate(batch) if isinstance(example, Text)}
@@ -180,14 +183,18 @@ def _rows(source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objecti
                     example = Tokens(tokenised[at], tokenised[at])
                 found = example if isinstance(example, str) else make_columns(example, encoder)
             except InputError as error:
-                found = _fault(where, error, skip)
+                found, notes = "bad", {_skipped(where, error, skip)}
+                encoder.notes.clear()
             left_out, columns = (found, {}) if isinstance(found, str) else ("", found)
             seen[left_out] += 1
+            if left_out == "bad" and not first_fault:
+                first_fault = f" The first fault: {min(notes)}"
             yield Row(shape, left_out, sorted(notes | encoder.notes), columns)
     if not seen[""]:
         causes = ", ".join(f"{count:,} {LEFT_OUT[cause]}" for cause, count in seen.items())
         raise InputError(
-            f"There is nothing to use in {source}: " + (f"of its records, {causes}." if seen else "it is empty.")
+            f"There is nothing to use in {source}: "
+            + (f"of its records, {causes}.{first_fault}" if seen else "it is empty.")
         )
 
 
@@ -219,10 +226,11 @@ _LAYOUTS: dict[str, tuple[tuple[str, ...], Callable[[Example, Encoder], Columns 
 }
 
 
-def _report(source: Source, left_out: Counter[str]) -> bool:
+def _report(source: Source, left_out: Counter[str], faults: list[str]) -> bool:
     causes = [f"{left_out[cause]:,} {words}" for cause, words in LEFT_OUT.items() if left_out[cause]]
     if causes:
-        logger.warning(f"{source}: of {left_out.total():,} records, these were left out: {', '.join(causes)}.")
+        first = f" The first fault: {faults[0]}" if faults else ""
+        logger.warning(f"{source}: of {left_out.total():,} records, these were left out: {', '.join(causes)}.{first}")
     return bool(causes)
 
 

@@ -23,6 +23,7 @@ class Summary(TypedDict):
     shapes: dict[str, int]
     documents: int
     left_out: dict[str, int]
+    faults: list[str]  # the place and the cause of the first faulty records
     tokens: int  # before packing, as is the next
     supervised_tokens: int  # a document's first token never is
     dropped_tokens: int
@@ -48,6 +49,7 @@ def summarise(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, length: int, *
         "shapes": dict(corpus.shapes.most_common()),
         "documents": len(documents),
         "left_out": {cause: corpus.left_out[cause] for cause in LEFT_OUT},
+        "faults": corpus.faults,
         "tokens": int(lengths.sum()),
         "supervised_tokens": supervised,
         "dropped_tokens": plan.dropped_tokens,

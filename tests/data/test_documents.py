@@ -51,7 +51,7 @@ def texts(name):
 
 @pytest.fixture
 def papers():
-    pytest.importorskip("markitdown")
+    pytest.importorskip("turbohtml")
     Path("papers").mkdir()
     write_pdf("papers/a.PDF")
     write_docx("papers/b.docx")
@@ -104,7 +104,20 @@ def test_a_faulty_document_gets_one_line_or_is_skipped(papers, cli):
             message = cli(line, fails=True)
             assert str(path) in message and causes[path.stem] in message
     found = cli("data inspect papers --tokenizer llama --skip-bad-rows --json")
-    assert (found["documents"], found["left_out"]["bad"]) == (5, 6)
+    assert (found["documents"], found["left_out"]["bad"], len(found["faults"])) == (5, 6, 6)
+    from_the_cache = cli("data inspect papers --tokenizer llama --skip-bad-rows")
+    assert "papers/scan.pdf: this PDF holds no text" in from_the_cache
+    assert "scan.pdf: this PDF" in cli("data inspect papers/scan.pdf --tokenizer llama --skip-bad-rows", fails=True)
+    assert as_source("papers").whole_text(skip=True).count(LINES[0]) == 5
+
+
+def test_a_lock_file_is_no_document_and_an_older_format_is_not_passed_over(papers):
+    Path("papers/~$b.docx").write_bytes(bytes(162))
+    assert len(texts("papers")) == 5 and len(texts("papers/*.docx")) == 1
+    Path("papers/letter.rtf").write_text(r"{\rtf1 Dear Ada}")
+    for read in (texts, lambda name: as_source(name).whole_text()):
+        with pytest.raises(lc.InputError, match=r"letter\.rtf: \.rtf files are not supported"):
+            read("papers")
 
 
 def test_scanned_pages_are_counted_on_every_load(papers, caplog):
@@ -115,14 +128,14 @@ def test_scanned_pages_are_counted_on_every_load(papers, caplog):
     assert caplog.text.count("2 pages of mixed.pdf hold no text") == 2
 
 
-def test_without_the_extra_folders_and_html_are_read_as_before(papers, monkeypatch, caplog):
-    assert len(lc.load_documents("papers/c.html", tokenizer())[0]["input_ids"]) < len(PAGE) // 2
+def test_without_the_extra_documents_are_refused_by_name(papers, monkeypatch):
+    lc.load_documents("papers/c.html", tokenizer())  # and so it is in the cache
     monkeypatch.setattr("hf_longctx.data.reading.documents.versions", list)
-    assert len(lc.load_documents("papers/c.html", tokenizer())[0]["input_ids"]) >= len(PAGE)
     Path("papers/notes.txt").write_text("Notes")
-    assert texts("papers") == ["Notes"] and "1 .docx" in caplog.text and ".[documents]" in caplog.text
-    with pytest.raises(lc.InputError, match="Install the documents extra"):
-        texts("papers/a.PDF")
+    for name in ("papers", "papers/a.PDF", "papers/c.html"):
+        with pytest.raises(lc.InputError, match=r"papers/\w\.\w+: .* Install the documents extra"):
+            lc.load_documents(name, tokenizer(), skip_bad_rows=True)
+    assert texts("papers/*.txt") == ["Notes"]
 
 
 @pytest.fixture
@@ -149,7 +162,7 @@ def test_a_repository_is_one_document(code, cli, caplog):
     subprocess.run(["git", "init", "-q", "code"], check=True)
     assert texts("repo:code") == [tracked]
     line = "generate llama --file repo:code --max-length 128 --max-new-tokens 1 --json"
-    assert cli(line)["prompt_tokens"] == len(tracked) and "1 files are left out" in caplog.text
+    assert cli(line)["answers"][0]["prompt_tokens"] == len(tracked) and "1 files are left out" in caplog.text
     assert "no file or folder repo:nowhere" in cli("data inspect repo:nowhere --tokenizer llama", fails=True)
 
     train = "train --model llama --data repo:code --output_dir out --max_steps 1 --eval_documents 0"

@@ -15,7 +15,8 @@ from hf_longctx.data.encode import Encoder
 from hf_longctx.data.reading.sources import as_source
 from hf_longctx.data.synthesis.grounding import grounded_pair
 from hf_longctx.data.synthesis.questions import plan_contexts, write_questions
-from hf_longctx.evaluation import Reader
+from hf_longctx.inference.reader import Reader
+from hf_longctx.outputs.whole import locked
 from tests.data.writer_server import FACT, completion, honest, rooms, serving
 from tests.helpers import tokenizer
 
@@ -60,11 +61,31 @@ def records(path):
         ("Question: Whose is the key?\nAnswer: key", "useless"),
         ("Question: What does the passage name?\nAnswer: key", "useless"),
         ("Question: Who paid?", "malformed"),
+        ("Question: Who paid \ud83d?\nAnswer: Mrs. O'Hara", "malformed"),
+        ("<think>Question: Who paid?\nAnswer: Mrs. O'Hara", "malformed"),
+        pytest.param("Question:" + " " * 100_000 + "x", "malformed", id="blanks"),
         (" \n", "no_reply"),
+        (None, "cut_off"),
     ],
 )
 def test_a_pair_is_kept_only_if_the_passage_holds_its_answer(reply, wanted):
     assert grounded_pair(reply, PASSAGE) == wanted
+
+
+@pytest.mark.parametrize(
+    ("passage", "quoted", "other"),
+    [
+        ("वह दिन लंबा था", "दिन", "दान"),
+        ("அவன் கடல் பார்த்தான்", "கடல்", "கடலை"),
+        ("เรือออกจากท่าเรือกรุงเทพมหานครตอนเช้า", "ท่าเรือกรุงเทพมหานครตอนเช้า", "ที่เรือ"),
+        ("배는 서울에서 떠난다", "서울", "부산"),
+        ("Gemi İZMİR'de", "izmir", "izmit"),
+        ("It holds 10⁶ litres", "10⁶ litres", "106 litres"),
+    ],
+)
+def test_a_quotation_is_told_in_any_script(passage, quoted, other):
+    assert grounded_pair(f"Question: What?\nAnswer: {quoted}", passage) == ("What?", quoted)
+    assert grounded_pair(f"Question: What?\nAnswer: {other}", passage) == "ungrounded"
 
 
 def test_each_kind_is_true_of_its_whole_document(server, cli, caplog):
@@ -110,15 +131,22 @@ def test_errors_are_retried_and_bad_replies_are_counted(server, cli):
     assert records("rough.jsonl") == records("calm.jsonl")
 
     invented = completion("Question: What is there?\nAnswer: a horse")
+    cut = completion("Question: What fell?\nAnswer: The", "length")
     failures = [completion(""), completion(None), (200, {"choices": []}), (200, {}), (200, b"<html>"), (400, {})]
-    server.faults = iter([*failures, completion("Hello"), invented, honest(rooms("z"))])
+    server.faults = iter([*failures, completion("Hello"), invented, honest(rooms("z")), cut])
     result = cli(f"{server.command} --output poor.jsonl --json")
-    assert result["dropped"] == {"no_reply": 6, "malformed": 1, "ungrounded": 2} and result["samples"] == 40
+    assert (
+        result["dropped"] == {"no_reply": 6, "cut_off": 1, "malformed": 1, "ungrounded": 2} and result["samples"] == 40
+    )
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [((401, {"error": "No such key"}), "No such key"), ((429, {}), "429"), (completion(""), "was empty")],
+    [
+        ((401, {"error": "No such key"}), "No such key"),
+        ((429, {}), "429"),
+        (completion("<think>So", "length"), "max_tokens"),
+    ],
 )
 def test_a_stopped_run_goes_on_and_asks_nothing_twice(fault, cause, server, cli):
     needed = cli(f"{server.command} --output whole.jsonl --json")["replies"]
@@ -128,6 +156,27 @@ def test_a_stopped_run_goes_on_and_asks_nothing_twice(fault, cause, server, cli)
     server.faults, server.requests = iter(()), []
     cli(f"{server.command} --output out.jsonl")
     assert len(server.requests) == needed - 20 and records("out.jsonl") == records("whole.jsonl")
+
+
+def test_both_outputs_are_locked_and_appear_together_or_not_at_all(server, cli):
+    resource = pytest.importorskip("resource")
+    line, usual = (
+        f"{server.command} --output out.jsonl --held-out test.jsonl",
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    for name in ("out.jsonl", "test.jsonl"):
+        with locked(Path(name)):
+            assert "Another run" in cli(line, fails=True)
+    cli(line)
+    size = Path("out.jsonl").stat().st_size
+    for name in ("out.jsonl", "test.jsonl"):
+        Path(name).unlink()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size - 10, usual[1]))  # the disk fills at the very end
+    try:
+        cli(line, fails=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert [path.name for path in Path().glob("*.jsonl*")] == ["out.jsonl.replies"]
 
 
 def test_the_other_workers_stop_after_an_error(docs):
@@ -201,6 +250,7 @@ def test_bad_input_is_refused_before_a_question_is_asked(server, cli, monkeypatc
         f"{server.command} --held-out ./out.jsonl": "two files",
         f"{server.command} --held-out test.jsonl --count 1": "greater --count",
         f"{server.command} --held-out test.jsonl".replace("docs", "docs/a.txt"): "has only one",
+        f"{server.command} --count 2000000000": "must be at most",
         f"{server.command} --length 200": "leave no room",
     }
     for line, cause in causes.items():

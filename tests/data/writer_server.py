@@ -15,8 +15,10 @@ def rooms(document, count=24):
     return "\n\n".join(f"Room {document}{n} holds {document}{n + 100} lamps. {rest}" for n in range(count))
 
 
-def completion(content):
-    return 200, {"choices": [{"index": 0, "message": {"role": "assistant", "content": content}}]}
+def completion(content, ending="stop"):
+    return 200, {
+        "choices": [{"index": 0, "finish_reason": ending, "message": {"role": "assistant", "content": content}}]
+    }
 
 
 def honest(passage):

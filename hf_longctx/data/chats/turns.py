@@ -10,6 +10,7 @@ from hf_longctx.data.reading.read import parse_json
 from hf_longctx.messages import InputError, unknown
 
 JsonObject = dict[str, Any]
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ToolCall(TypedDict):
@@ -80,10 +81,17 @@ def as_text(value: object, what: str) -> str:
             raise InputError(f"{what} is a list of {len(value)} texts. Join them, or give each a record of its own.")
         parts = [_text_of_part(part) if isinstance(part, dict) else part for part in value]
         if all(isinstance(part, str) for part in parts):
-            return "".join(map(str, parts))
+            return whole_characters("".join(map(str, parts)))
     if isinstance(value, str | int | float):
-        return value if isinstance(value, str) else json.dumps(value)
+        return whole_characters(value) if isinstance(value, str) else json.dumps(value)
     raise InputError(f"{what} must be text, not {brief(value)}.")
+
+
+def whole_characters(text: str) -> str:
+    """Return the text, unless it holds half an emoji, as JSON may after a careless cut. No tokenizer takes that."""
+    if not text.isascii() and SURROGATE.search(text):
+        raise InputError("the text holds half of a surrogate pair, which is no character.")
+    return text
 
 
 def _text_of_part(part: JsonObject) -> object:

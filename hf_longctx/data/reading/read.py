@@ -3,6 +3,7 @@
 A faulty record is yielded as an `InputError`, so that it can be skipped. A fault that hides the rest is raised.
 """
 
+import contextlib
 import csv
 import gzip
 import itertools
@@ -21,10 +22,12 @@ Record = tuple[str, Any]
 
 MOST_CHARACTERS = 64 << 20  # in a record
 MOST_NESTING = 64
-_MOST_HELD = 1 << 30  # JSON, PDF, Word and HTML files are held whole
+_MOST_HELD = 1 << 30  # a JSON file is held whole
 
 LANGUAGE_REFERENCE = Path(sysconfig.get_path("stdlib"), "pydoc_data", "topics.py")
-_NOT_TEXT = (".arrow", ".zip", ".bz2", ".xz", ".zst", ".tar", ".doc", ".xlsx", ".epub")
+_NOT_TEXT = (".arrow", ".zip", ".bz2", ".xz", ".zst", ".tar", ".xls", ".xlsx", ".ods")
+# Prose that we cannot read. In a folder it is a faulty record, since to pass over it would lose text.
+OTHER_DOCUMENTS = (".doc", ".ppt", ".odt", ".odp", ".rtf", ".mht", ".mhtml", ".mobi")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"|""')
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
@@ -44,9 +47,13 @@ def kind_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def readable_kinds() -> list[str]:
-    """Return the suffixes of the files that are read in a folder."""
-    return [kind for kind in READERS if kind not in documents.KINDS or documents.versions()]
+def check_readable(path: Path) -> None:
+    """Refuse a file whose markup or bytes would else be taken for its text."""
+    kind = kind_of(path)
+    if kind in _NOT_TEXT:
+        raise InputError(f"{path}: {kind} files are not supported. Give one of {', '.join(READERS)}.")
+    if documents.lacks_extra(kind):
+        raise InputError(f"{path}: {kind} files need other packages. {documents.INSTALL}")
 
 
 def read_file(path: Path) -> Iterator[Record]:
@@ -56,19 +63,27 @@ def read_file(path: Path) -> Iterator[Record]:
 
         yield str(path), {"text": "\n\n".join(topics.values())}
         return
-    if kind_of(path) in _NOT_TEXT:
-        raise InputError(f"{path}: {kind_of(path)} files are not supported. Give one of {', '.join(READERS)}.")
-    try:
-        yield from READERS.get(kind_of(path), _text)(path)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file: {error}.") from None
+    check_readable(path)
+    with _gzip_faults(path):
+        yield from READERS.get(kind_of(path), _whole)(path)
 
 
 def read_text(path: Path, convert: bool = False) -> str:
-    """Return a whole file as text, with any line ends as newlines. With `convert`, it may be PDF, Word or HTML."""
+    """Return a whole file as text, with any line ends as newlines. With `convert`, it may be any document."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    return text_of(next(_document(path) if convert and kind_of(path) in documents.KINDS else _text(path)))
+    if convert:
+        check_readable(path)
+    with _gzip_faults(path):
+        return text_of(next(_whole(path) if convert else _text(path)))
+
+
+@contextlib.contextmanager
+def _gzip_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file: {error}.") from None
 
 
 def text_of(record: Record) -> str:
@@ -103,6 +118,17 @@ def _stop_at(fault: Record | None) -> None:
         raise InputError(f"{fault[0]}: {fault[1]}")
 
 
+def _whole(path: Path) -> Iterator[Record]:
+    """Read a file of any kind as one text."""
+    if (kind := kind_of(path)) in OTHER_DOCUMENTS:
+        yield (
+            str(path),
+            InputError(f"{kind} files are not supported. Save it as one of {', '.join(documents.FORMATS)}."),
+        )
+    else:
+        yield from _document(path) if kind in documents.FORMATS else _text(path)
+
+
 def _text(path: Path) -> Iterator[Record]:
     with _open(path) as file:
         text = file.read(MOST_CHARACTERS + 1)
@@ -114,18 +140,10 @@ def _text(path: Path) -> Iterator[Record]:
 
 def _document(path: Path) -> Iterator[Record]:
     kind = kind_of(path)
-    if kind not in readable_kinds():
-        if kind not in (".html", ".htm"):
-            raise InputError(f"{path}: {kind} files need another package. {documents.INSTALL}")
-        say_once(f"HTML is read with all its tags, since a package is missing. {documents.INSTALL}")
-        yield from _text(path)
-        return
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        content = file.read(_MOST_HELD + 1)
+        content = file.read(documents.FORMATS[kind].most_bytes + 1)
     try:
-        if len(content) > _MOST_HELD:
-            raise InputError("larger than the limit of 1 GiB.")
-        pages = documents.pdf_pages(content) if kind == ".pdf" else [documents.markdown(content, kind)]
+        pages = documents.pages(content, kind)
     except InputError as error:
         yield str(path), error
         return
@@ -141,8 +159,9 @@ def read_repository(root: Path, files: Iterable[Path]) -> Record:
     for path in files:
         name = path.relative_to(root).as_posix()
         try:
-            parts.append(f"==> {name} <==\n{read_text(path).rstrip()}\n")
-        except (InputError, gzip.BadGzipFile, EOFError, zlib.error):
+            text = read_text(path, convert=kind_of(path) == ".ipynb")  # a notebook's pictures are no code
+            parts.append(f"==> {name} <==\n{text.rstrip()}\n")
+        except InputError:
             others.append(name)
             continue
         if (size := size + len(parts[-1]) + 1) > MOST_CHARACTERS:
@@ -309,7 +328,7 @@ READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), _text),
     **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
     **dict.fromkeys((".csv", ".tsv"), _table),
-    **dict.fromkeys(documents.KINDS, _document),
+    **dict.fromkeys(documents.FORMATS, _document),
     ".json": _json,
     ".parquet": _parquet,
 }

@@ -19,6 +19,7 @@ from hf_longctx.messages import InputError, logger, unknown
 PYTHON_CORPUS = "builtin:python"
 REFERENCE_CORPUS = "builtin:reference"  # its prose alone
 _REPOSITORY = "repo:"
+_IN_FOLDERS = {*READERS, *read.OTHER_DOCUMENTS}
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Source:
         if path.is_dir():
             _report_others(path)
         if files := self.local_files():
+            if not self.repository:
+                _check_extra(files)
             return replace(self, files=tuple(files))
         if self.repository and self.repository.is_dir():
             raise InputError(f"{self} holds no file that is neither hidden nor ignored by git.")
@@ -75,7 +78,9 @@ class Source:
             return [path] if path.is_file() else _in_folder(path)
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
         found = (file for match in matches for file in ([match] if match.is_file() else _in_folder(match)))
-        return list(dict.fromkeys(found))  # ** matches a folder, and then the files in it
+        return [
+            file for file in dict.fromkeys(found) if not _is_lock(file)
+        ]  # ** matches a folder, and then the files in it
 
     def whole_text(self, skip: bool = False) -> str:
         """Return the text of the local files, one after another, for a model to read. No file is read as records.
@@ -138,32 +143,39 @@ def as_source(given: object, columns: Mapping[str, str] | None = None) -> Source
     return replace(source, columns={ours: str(theirs) for ours, theirs in columns.items()})
 
 
+def _check_extra(files: list[Path]) -> None:
+    """Refuse documents that this installation cannot read, before any file is read or skipped as faulty."""
+    for kind, path in {kind_of(path): path for path in reversed(files)}.items():
+        if documents.lacks_extra(kind):
+            read.check_readable(path)
+
+
 def _in_folder(folder: Path) -> list[Path]:
-    kinds = read.readable_kinds()
-    return [path for path in sorted(_walk(folder, set())) if path.is_file() and kind_of(path) in kinds]
+    return [path for path in sorted(_walk(folder, set())) if path.is_file() and kind_of(path) in _IN_FOLDERS]
 
 
 def _walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
     """What is not hidden, at any depth. Links to folders are followed, but no folder is entered twice."""
     entered.add(folder.resolve())
     for path in sorted(folder.glob("[!.]*"), key=lambda path: (path.is_symlink(), path)):
-        if not path.is_dir():
-            yield path
-        elif path.resolve() not in entered:
+        if path.is_dir() and path.resolve() not in entered:
             yield from _walk(path, entered)
+        elif not path.is_dir() and not _is_lock(path):
+            yield path
+
+
+def _is_lock(path: Path) -> bool:
+    """Whether this is the file that Word or PowerPoint keeps beside a document while it is open."""
+    return path.name.startswith("~$")
 
 
 def _report_others(folder: Path) -> None:
     """Count a folder's files that are not read, and refuse a folder that has no others."""
-    kinds = read.readable_kinds()
     found = Counter(kind_of(path) or "no suffix" for path in _walk(folder, set()) if path.is_file())
-    others = {kind: count for kind, count in found.items() if kind not in kinds}
-    needs_extra = others.keys() & set(documents.KINDS)
-    advice = (
-        documents.INSTALL if needs_extra else f"For source code, give repo:{folder}, or a pattern such as '**/*.py'."
-    )
+    others = {kind: count for kind, count in found.items() if kind not in _IN_FOLDERS}
+    advice = f"For source code, give repo:{folder}, or a pattern such as '**/*.py'."
     if len(others) == len(found):
-        raise InputError(f"{folder} holds no file that ends in {', '.join(kinds)}. {advice}")
+        raise InputError(f"{folder} holds no file that ends in {', '.join(READERS)}. {advice}")
     if others:
         counts = ", ".join(f"{count} {kind}" for kind, count in others.items())
         logger.warning(f"{folder}: left out files of other kinds: {counts}. {advice}")

@@ -1,11 +1,15 @@
 """Asks a model for a question about a passage, and keeps it only if the passage holds its answer."""
 
 import re
-import unicodedata
+import string
 from typing import NamedTuple
+
+from hf_longctx.data.chats.turns import SURROGATE
+from hf_longctx.data.words import occurs, word_count, words
 
 DROPPED = {
     "no_reply": "were empty or failed",
+    "cut_off": "were cut off",
     "malformed": "held no question and answer",
     "ungrounded": "had an answer that is not a short quotation from the passage",
     "useless": "gave their answer away, asked for yes or no, or spoke of the passage",
@@ -33,9 +37,8 @@ _EXAMPLES = (  # small models follow these better than they follow the task
         "Question: How often must the pump's filter be changed?\nAnswer: every six weeks",
     ),
 )
-_REPLY = re.compile(r"Question\**[:\uff1a][*\s]*(.+?)[*\s]*Answer\**[:\uff1a][*\s]*(.+)", re.IGNORECASE)
-# A number is one word, so that 3 is not found in 3.5. In Chinese and Japanese, each character is a word.
-_WORD = re.compile(r"\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]+")
+_QUESTION, _ANSWER = (re.compile(rf"{label}\**[:\uff1a]", re.IGNORECASE) for label in ("Question", "Answer"))
+_PADDING = "*\u3000" + string.whitespace
 _MARKS = '"“”*`'  # that a writer puts around its answer
 _MOST_WORDS = 16  # in an answer
 
@@ -52,24 +55,35 @@ def request_for(passage: str, instruction: str | None = None) -> list[str]:
     return [*said, f"Passage: {' '.join(passage.split())}"]
 
 
-def grounded_pair(reply: str, passage: str) -> Pair | str:
+def grounded_pair(reply: str | None, passage: str) -> Pair | str:
     """Return the question and the answer of a writer's reply, or else the key in `DROPPED` that says why not."""
+    if reply is None:
+        return "cut_off"
     if not reply.strip():
         return "no_reply"
-    if not (found := _REPLY.search(reply.rpartition("</think>")[2])):
+    if not (pair := _pair_in(reply)) or _has_broken_characters("".join(pair), passage):
         return "malformed"
-    question, answer = found[1].strip("* "), found[2].strip().lstrip(_MARKS).rstrip(f"{_MARKS}.,;。")
-    if not 0 < len(words(answer)) <= _MOST_WORDS or not occurs(answer, passage):
+    question, answer = pair
+    if not 0 < word_count(answer) <= _MOST_WORDS or not occurs(answer, passage):
         return "ungrounded"
     if occurs(answer, question) or words(answer) in (["yes"], ["no"]) or occurs("passage", question):
         return "useless"
-    return Pair(question, answer)
+    return pair
 
 
-def occurs(phrase: str, text: str) -> bool:
-    """Whether the text has the phrase's words in a row, whatever their case and the punctuation between them."""
-    return f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "
+def _pair_in(reply: str) -> Pair | None:
+    """Find the first question and its answer, each of one line, outside the writer's reasoning."""
+    text = reply.rpartition("</think>")[2].partition("<think>")[0]
+    asked = _QUESTION.search(text)
+    if not asked or not (answered := _ANSWER.search(text, asked.end())):
+        return None
+    question = text[asked.end() : answered.start()].strip(_PADDING)
+    answer = text[answered.end() :].lstrip(_PADDING).partition("\n")[0].strip()
+    if not question or not answer or "\n" in question:
+        return None
+    return Pair(question, answer.lstrip(_MARKS).rstrip(f"{_MARKS}.,;。।"))
 
 
-def words(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+def _has_broken_characters(text: str, passage: str) -> bool:
+    """Half an emoji comes from a server as a surrogate, and from a tokenizer as the replacement character."""
+    return bool(SURROGATE.search(text)) or ("\ufffd" in text and "\ufffd" not in passage)

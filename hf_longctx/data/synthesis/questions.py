@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from tqdm.auto import tqdm
-
 from hf_longctx.data.corpus import examples
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.passages import AT_PARAGRAPHS, split_text
 from hf_longctx.data.reading.sources import Source
 from hf_longctx.data.shapes import MODEL_WRITTEN, Asked, Text
-from hf_longctx.data.synthesis.grounding import DROPPED, Pair, grounded_pair, occurs, request_for, words
-from hf_longctx.data.synthesis.samples import Written, record_file, written
-from hf_longctx.messages import InputError, logger, say_once
+from hf_longctx.data.synthesis.grounding import DROPPED, Pair, grounded_pair, request_for
+from hf_longctx.data.synthesis.samples import Written, record_files, written
+from hf_longctx.data.synthesis.writers import MORE_TOKENS
+from hf_longctx.data.words import occurs, words
+from hf_longctx.messages import InputError, logger, progress, say_once
 
 NO_ANSWER = "The text does not say."
 SHARES = {"one_passage": 0.7, "two_passages": 0.15, "unanswerable": 0.15}
@@ -40,8 +40,8 @@ class Writer(Protocol):
     name: str
     workers: int  # how many chats it may be given at a time
 
-    def reply(self, said: list[str]) -> str:
-        """Answer a chat in which the user has spoken first and last."""
+    def reply(self, said: list[str]) -> str | None:
+        """Answer a chat in which the user has spoken first and last. Return None if the reply was cut off."""
 
 
 @dataclass
@@ -120,8 +120,8 @@ def write_questions(
     sizes: dict[bool, list[int]] = {side: [] for side in paths}
     kinds, outcomes, too_long = dict.fromkeys(SHARES, 0), Counter[str](), 0
     with ExitStack() as stack:
-        files = {side: stack.enter_context(record_file(path)) for side, path in paths.items()}
-        bar = stack.enter_context(tqdm(desc="Writing", total=sum(map(_pairs_wanted, contexts)), unit="question"))
+        files = dict(zip(paths, stack.enter_context(record_files(*paths.values()))))
+        bar = stack.enter_context(progress(None, "Writing", total=sum(map(_pairs_wanted, contexts)), unit="question"))
         asked = stack.enter_context(closing(_ask_about_each(contexts, writer, instruction, bar.update)))
         for context, (found, counts) in zip(contexts, asked):
             outcomes += counts
@@ -139,7 +139,12 @@ def write_questions(
         if too_long:
             logger.warning(f"{too_long:,} samples came out longer than {length:,} tokens, and were left out.")
         if empty := [path for side, path in paths.items() if not sizes[side]]:
-            raise InputError(f"No question was good enough for {empty[0]}. Try a stronger writer, or more text.")
+            advice = (
+                f"Replies were cut off. {MORE_TOKENS}"
+                if outcomes["cut_off"]
+                else "Try a stronger writer, or more text."
+            )
+            raise InputError(f"No question was good enough for {empty[0]}. {advice}")
     return {
         **written(output, sizes[False]),
         "held_out": written(held_out, sizes[True]) if held_out else None,
@@ -154,7 +159,7 @@ def _distinct_documents(source: Source, seed: int, skip: bool) -> list[tuple[str
     documents, records = dict[bytes, tuple[str, str]](), 0
     for where, _, example, notes in examples(source, skip):
         records += 1
-        for note in sorted(notes):
+        for note in sorted(notes) if example != "bad" else []:
             say_once(f"{source}: in some records, {note}.")
         if isinstance(example, Text):
             digest = hashlib.sha256(f"{seed} {' '.join(example.text.split())}".encode()).digest()
@@ -182,7 +187,7 @@ def _ask_about_each(
     """Find the pairs of each text, in order. Once this ends, as after an error, no worker makes another request."""
     ended, pool = threading.Event(), ThreadPoolExecutor(writer.workers)
 
-    def ask(passage: str) -> str:
+    def ask(passage: str) -> str | None:
         if ended.is_set():
             raise CancelledError
         return writer.reply(request_for(passage, instruction))
@@ -196,7 +201,7 @@ def _ask_about_each(
 
 
 def _find_pairs(
-    context: Context, ask: Callable[[str], str], advance: Callable[[int], object]
+    context: Context, ask: Callable[[str], str | None], advance: Callable[[int], object]
 ) -> tuple[list[Found], Counter[str]]:
     """Ask about one passage after another until there are enough pairs. Also count what became of the replies."""
     wanted, found, outcomes = _pairs_wanted(context), list[Found](), Counter[str]()
@@ -230,7 +235,7 @@ def _samples(context: Context, found: list[Found]) -> Iterator[Sample]:
         elif kind == "unanswerable":
             for one in left:
                 rest = text[: one.passage[0]] + text[one.passage[1] :]
-                if rest.strip() and not occurs(one.pair.answer, rest):
+                if rest.strip() and not occurs(one.pair.answer, rest, whole=False):
                     yield Sample(kind, Asked(rest, one.pair.question, NO_ANSWER), [one.passage])
                     left, made = [other for other in left if other != one], made + 1
                     break

@@ -7,10 +7,9 @@ import io
 import itertools
 import json
 import random
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, TypedDict, TypeVar
+from typing import Literal, NamedTuple, TextIO, TypedDict
 
 from hf_longctx.data.chats.turns import Turn
 from hf_longctx.data.corpus import examples
@@ -18,9 +17,10 @@ from hf_longctx.data.encode import Encoder
 from hf_longctx.data.reading.read import read_text
 from hf_longctx.data.reading.sources import Source
 from hf_longctx.data.shapes import Asked, Chat, Completion, Preference, Text
+from hf_longctx.data.synthesis.planting import plant
 from hf_longctx.messages import InputError, logger
+from hf_longctx.outputs.whole import locked, whole_file
 
-T = TypeVar("T")
 Pair = tuple[str, str]
 Form = Literal["batch", "chat", "retrieval", "questions"]
 Sample = tuple[list[Turn], int]  # and its length in tokens
@@ -32,6 +32,11 @@ _INSTRUCTIONS = {
 }
 _THINGS = ("archive", "cellar", "garden", "harbour", "library", "orchard", "stable", "tower", "vault", "workshop")
 _KINDS = ("east", "high", "inner", "lower", "new", "north", "old", "outer", "south", "west")
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # the characters of the document that it stands for
 
 
 class Written(TypedDict):
@@ -122,37 +127,55 @@ def from_documents(
     """Passes over the documents without end. Each stretch of text gets one fact, at a random depth, and a question."""
     rng, instruction = random.Random(seed), instruction or _INSTRUCTIONS["retrieval"]
 
-    def write(depth: float, place: str, code: int, words: Sequence[str]) -> list[Turn]:
-        before, after = "".join(words[: int(depth * len(words))]), "".join(words[int(depth * len(words)) :])
-        if ends := list(re.finditer(r"[.!?。\n]\s*", before[-400:])):  # between sentences, where there are any
-            cut = len(before) - len(before[-400:]) + ends[-1].end()
-            before, after = before[:cut], before[cut:] + after
+    def chat(before: str, after: str, place: str, code: int) -> list[Turn]:
         fact = f"The code for the {place} is {code}."
-        question = f"{instruction}\n\n{before}{fact} {after.rstrip()}\n\nWhat is the code for the {place}?"
+        text = f"{before} {fact}{after if after[:1].isspace() else f' {after}'}".strip()
+        question = f"{instruction}\n\n{text}\n\nWhat is the code for the {place}?"
         return [{"role": "user", "content": question}, {"role": "assistant", "content": fact}]
 
     def one_pass() -> Iterator[Sample]:
         texts = (example.text for _, _, example, _ in examples(source, skip) if isinstance(example, Text))
-        stream = (word for text in texts for word in re.findall(r"\S{1,16}\s{0,16}", text + "\n\n"))
-        if not (words := list(itertools.islice(stream, length))):
+        stream = itertools.chain.from_iterable(_tokens_of(f"{text}\n\n", encoder) for text in texts)
+        if not (hay := list(itertools.islice(stream, length))):
             raise InputError(f"{source} holds no plain text to plant facts in.")
-        while words:
-            depth, place = rng.random(), f"{rng.choice(_KINDS)} {rng.choice(_THINGS)}"
-            plant = functools.partial(write, depth, place, rng.randrange(10**6, 10**7))
-            count = _most_that_fit(words, 0, plant, encoder, length)
-            if not count:
+        while hay:
+            depth, place, code = (
+                rng.random(),
+                f"{rng.choice(_KINDS)} {rng.choice(_THINGS)}",
+                rng.randrange(10**6, 10**7),
+            )
+            count = length - _size(chat("", "", place, code), encoder)
+            while count > 0:
+                turns = chat(*_divided(hay[:count], depth, encoder), place, code)
+                if (size := _size(turns, encoder)) <= length:
+                    break
+                count -= size - length  # text may be tokenised in another way where it is joined
+            else:
                 raise InputError(f"{length:,} tokens leave no room for text beside the question.")
-            yield (turns := plant(words[:count])), _size(turns, encoder)
-            words = words[count:] + list(itertools.islice(stream, count))
+            yield turns, size
+            hay = hay[count:] + list(itertools.islice(stream, count))
 
     return (one_pass() for _ in itertools.count())
+
+
+def _tokens_of(text: str, encoder: Encoder) -> Iterator[Token]:
+    edges = itertools.chain([0], itertools.islice(encoder.begins(text), 1, None), [len(text)])
+    return (
+        Token(token, text[begin:end]) for token, (begin, end) in zip(encoder.plain(text), itertools.pairwise(edges))
+    )
+
+
+def _divided(hay: list[Token], depth: float, encoder: Encoder) -> tuple[str, str]:
+    """The text before and after the place at which a fact is planted. Decoded ids might not give the same text."""
+    _, (place,) = plant([token.id for token in hay], [[]], [depth], encoder)
+    return "".join(token.text for token in hay[: place.start]), "".join(token.text for token in hay[place.start :])
 
 
 def write_samples(passes: Iterator[Iterable[Sample]], count: int | None, output: Path) -> Written:
     """Write `count` samples, or those of one pass, as JSONL."""
     samples = itertools.islice(itertools.chain.from_iterable(passes), count) if count else next(passes)
     sizes = []
-    with record_file(output) as write:
+    with record_files(output) as (write,):
         for turns, size in samples:
             write({"messages": turns})
             sizes.append(size)
@@ -163,30 +186,37 @@ def written(path: Path, sizes: list[int]) -> Written:
     return Written(output=str(path), samples=len(sizes), tokens=sum(sizes), shortest=min(sizes), longest=max(sizes))
 
 
-def check_new(path: Path) -> None:
-    if path.exists():
-        raise InputError(f"{path} exists already. Choose another file; nothing was changed.")
+@contextlib.contextmanager
+def reserved(*paths: Path) -> Iterator[None]:
+    """Keep other runs away from these outputs, and refuse any that exists."""
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            stack.enter_context(locked(path))
+            if path.exists():
+                raise InputError(f"{path} exists already. Choose another file; nothing was changed.")
+        yield
 
 
 @contextlib.contextmanager
-def record_file(path: Path) -> Iterator[Callable[[object], object]]:
-    """Yield a function that adds a record to a new JSONL file. The file appears only if the block ends well."""
-    check_new(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    part = path.with_name(f"{path.name}.part")
-    try:
-        with part.open("w", encoding="utf-8") as file:
-            yield lambda record: file.write(json.dumps(record, ensure_ascii=False) + "\n")
-        part.replace(path)
-    finally:
-        part.unlink(missing_ok=True)
+def record_files(*paths: Path) -> Iterator[list[Callable[[object], None]]]:
+    """Yield for each JSONL file a function that adds a record. No file appears until all have been written."""
+    with contextlib.ExitStack() as stack:
+        parts = [stack.enter_context(whole_file(path)) for path in paths]
+        files = [stack.enter_context(part.open("w", encoding="utf-8")) for part in parts]  # so these are closed first
+        yield [functools.partial(_add_record, file) for file in files]
+
+
+def _add_record(file: TextIO, record: object) -> None:
+    file.write(json.dumps(record, ensure_ascii=False) + "\n")
 
 
 def _size(turns: list[Turn], encoder: Encoder) -> int:
     return len(encoder.encode(Chat(turns)).input_ids)
 
 
-def _most_that_fit(items: list[T], at: int, write: Callable[[list[T]], list[Turn]], encoder: Encoder, room: int) -> int:
+def _most_that_fit(
+    items: list[Pair], at: int, write: Callable[[list[Pair]], list[Turn]], encoder: Encoder, room: int
+) -> int:
     """How many items from `at` on fit in `room` tokens. Doubling first keeps each try near the size of a sample."""
 
     def fits(count: int) -> bool:

@@ -11,12 +11,17 @@ if TYPE_CHECKING:
     from openai import OpenAI
 
 MOST_TOKENS = 256  # in a reply
+MORE_TOKENS = "If a server's model reasons first, add --request-arg max_tokens=4096."
 _MOST_FAILURES = 8  # in a row. A server may fail on some passages, but then it fails on all.
 _GO_ON = "The replies so far are kept, and the same command goes on from there."
 
 
 class _NoReplyError(Exception):
     """One request came to nothing. It is not kept in the journal, so a later run makes it again."""
+
+
+class _CutOffError(_NoReplyError):
+    """The reply stopped before its end."""
 
 
 class ServerWriter:
@@ -27,15 +32,15 @@ class ServerWriter:
         self._client, self._failures = client, 0
         fields = {"temperature": 0, "max_tokens": MOST_TOKENS, **fields}
         self._fields = {key: value for key, value in fields.items() if value is not None}
-        self._journal = Journal(journal, [name, self._fields])
+        self._journal = Journal(journal, ["whole replies", name, self._fields])
 
-    def reply(self, said: list[str]) -> str:
+    def reply(self, said: list[str]) -> str | None:
         try:
             text = self._journal.get_or_compute(said, lambda: self._request(said))
         except _NoReplyError as error:
             self._failures += 1
             if self._failures < _MOST_FAILURES:
-                return ""
+                return None if isinstance(error, _CutOffError) else ""
             raise InputError(
                 f"{_MOST_FAILURES} requests in a row to {self.url} came to nothing. The last one: {error} {_GO_ON}"
             ) from None
@@ -57,9 +62,11 @@ class ServerWriter:
         except ValueError:
             raise _NoReplyError("its reply was not JSON.") from None
         try:
-            text = response.choices[0].message.content
+            text, ending = response.choices[0].message.content, response.choices[0].finish_reason
         except (AttributeError, IndexError, TypeError):
             raise _NoReplyError("its reply was not a chat completion.") from None
+        if ending in ("length", "content_filter", "abort"):
+            raise _CutOffError(f"its reply was cut off ({ending}). {MORE_TOKENS}")
         if not isinstance(text, str) or not text.strip():
-            raise _NoReplyError("its reply was empty. If the model reasons first, add --request-arg max_tokens=4096.")
+            raise _NoReplyError(f"its reply was empty. {MORE_TOKENS}")
         return text
