@@ -23,9 +23,9 @@ from benchmarks.small_families import TRAINED_LENGTH, VOCAB, small_model
 from hf_longctx.checkpoints.exporting.rewrite import rewrite
 from hf_longctx.checkpoints.text_model import MULTIMODAL
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.inference.losses import token_losses
 from hf_longctx.messages import UnsupportedError
-from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.config import CONFIGS, BackboneConfig
+from hf_longctx.models.decoder import Decoder
 from hf_longctx.ops.check import relative_error
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import plan
@@ -56,7 +56,8 @@ def check_passes(model: PreTrainedModel, stock: PreTrainedModel) -> None:
         alone = torch.cat([stock(document, use_cache=False).logits for document in DOCUMENTS], 1)
         same("packed logits", model(PACKED["input_ids"], position_ids=PACKED["position_ids"]).logits, alone)
     losses = torch.nn.functional.cross_entropy(wanted.logits[0, :-1], LONG[0, 1:], reduction="none")
-    same("token losses", torch.tensor(token_losses(model, {"input_ids": LONG[0].tolist()})), losses)
+    decoder = Decoder(model)
+    same("token losses", -decoder.logprobs(decoder.hidden({"input_ids": LONG})[0, :-1], LONG[0, 1:]), losses)
 
 
 def check_gradients(model: PreTrainedModel, stock: PreTrainedModel) -> None:
@@ -89,6 +90,9 @@ def extend(model: PreTrainedModel) -> str:
     except lc.InputError:
         lc.extend_context(model, LENGTH, "abf")
         remark = ", extended by abf since it takes no yarn"
+    if hasattr(model, "rotates_in_full_attention") and not model.rotates_in_full_attention():
+        same("logits under a longer context", model(LONG).logits, before)
+        return ", with RoPE only in its windows, which stays as it is"
     assert not torch.equal(model(LONG).logits, before), "the extension changed nothing"
     return remark
 
@@ -155,7 +159,7 @@ def outcome(family: str) -> tuple[str, str]:
 
 def rope_families() -> list[str]:
     found = []
-    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - CONFIGS.keys():
         with contextlib.suppress(Exception):  # a few configs have no defaults
             if CONFIG_MAPPING[family]().get_text_config(decoder=True).rope_parameters:
                 found.append(family)

@@ -1,5 +1,7 @@
 """Small random models of any family, made from its default config by shrinking every size that it has."""
 
+from copy import deepcopy
+
 import torch
 from transformers import (
     CONFIG_MAPPING,
@@ -29,9 +31,9 @@ _SIZES = {
     4: "num_hidden_layers num_attention_heads num_experts n_routed_experts num_local_experts moe_num_experts "
     "linear_num_value_heads",
     2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts zero_expert_num max_window_layers "
-    "num_layers linear_num_key_heads num_layers_per_stack",
+    "num_layers linear_num_key_heads num_layers_per_stack num_kv_shared_layers",
     1: "n_shared_experts n_group topk_group first_k_dense_replace n_input_layers n_output_layers",
-    0: "pad_token_id bos_token_id eos_token_id num_kv_shared_layers",
+    0: "pad_token_id bos_token_id eos_token_id",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 # Sizes that a default config leaves open, though its model needs them.
@@ -44,6 +46,15 @@ _NEEDED = (
     "head_dim",
     "num_key_value_heads",
 )
+_DEEPSEEK_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_DEEPSEEK_YARN |= {"original_max_position_embeddings": TRAINED_LENGTH // 2}
+_HUNYUAN_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "alpha": 1000.0, "factor": 1.0}
+# What a family's published checkpoints have, and its default config lacks. Layers that share keys are in `_SIZES`.
+_AS_PUBLISHED: dict[str, dict[str, object]] = {
+    "gemma4_text": {"use_double_wide_mlp": True},
+    **{name: {"rope_parameters": _DEEPSEEK_YARN} for name in ("deepseek_v2", "deepseek_v3", "longcat_flash")},
+    **{name: {"rope_parameters": _HUNYUAN_ROPE} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe")},
+}
 _SMALL_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SMALL_VISION |= {"num_key_value_heads": 2, "mm_embed_dim": 16, "output_proj_dims": 16}
 
@@ -72,6 +83,7 @@ def small_config(family: str, **changes: object) -> PreTrainedConfig:
         fields["rope_parameters"] = rope | scaled
     if int(16 * full_attention_rope(rope).get("partial_rotary_factor", 1)) % 2:  # RoPE turns pairs of features
         fields["head_dim"] = 24
+    fields |= deepcopy(_AS_PUBLISHED.get(family, {}))
     caps = {name: 2.0 for name, value in default.items() if name.endswith("softcapping") and value}
     return CONFIG_MAPPING[family](**fields | caps | {"initializer_range": 0.1} | changes)
 

@@ -3,11 +3,13 @@
 from copy import deepcopy
 from typing import Any
 
+import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
+    Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -19,6 +21,7 @@ from hf_longctx.checkpoints.quantised import keep_trainable
 from hf_longctx.checkpoints.text_model import MULTIMODAL, text_config, text_model
 from hf_longctx.compat import without_hub_kernels
 from hf_longctx.messages import InputError, say_once
+from hf_longctx.models.extension import note_training
 from hf_longctx.models.stock.config import StockConfig, adopt_config, check_family, plain_config, refusal
 from hf_longctx.models.stock.probe import adopt_and_probe
 
@@ -44,9 +47,10 @@ def load_stock(name: str, hub: files.HubOptions, **options: Any) -> PreTrainedMo
     if (fields := files.read_config(name, hub)).get("model_type") in MULTIMODAL:
         loaded = _load_text_model(name, hub, _config_of(fields), _with_eager(options))
     else:
-        loaded = load_complete(AutoModelForCausalLM, name, **hub, **_with_eager(options))
+        loaded = load_complete(AutoModelForCausalLM, name, **hub, **_with_eager(_unpacking(fields, options)))
     model = _adopted(loaded[0] if options.get("output_loading_info") else loaded)
     model.config.history = model.config.history or history_of(name, hub)
+    note_training(model)
     return loaded
 
 
@@ -74,6 +78,7 @@ def adopt_copy(source: PreTrainedModel, weights: Fields, **options: Any) -> PreT
     model = _adopted(with_weights(config, weights, source, **_with_eager(options)))
     model.config.extension = getattr(source.config, "extension", None)
     model.config.history = getattr(source.config, "history", None) or history_of(source.name_or_path, {})
+    note_training(model)
     return model
 
 
@@ -99,6 +104,24 @@ def load_complete(kind: type[PreTrainedModel], name: str | None, **options: obje
 def _take_fields(config: PreTrainedConfig, options: Fields) -> None:
     """Move the options that are config fields into the config. `from_pretrained` does that only to one it reads."""
     config.update({name: options.pop(name) for name in options.keys() & config.to_dict().keys() - {"dtype"}})
+
+
+def _unpacking(fields: Fields, options: Fields) -> Fields:
+    """Unpack weights that are in MXFP4, as gpt-oss's are. Packed, they cannot train, and need the Hub's kernels."""
+    if (fields.get("quantization_config") or {}).get("quant_method") != "mxfp4":
+        return options
+    if options.get("quantization_config") and not isinstance(options["quantization_config"], Mxfp4Config):
+        raise InputError("These weights are stored in MXFP4. Run `hf-longctx convert` first, and quantise its result.")
+    return options | {"quantization_config": options.get("quantization_config") or Mxfp4Config(dequantize=True)}
+
+
+def random_model(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    """A model with random weights, like the one that `from_checkpoint` gives for this config."""
+    if not isinstance(config, StockConfig):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = adopt_and_probe(AutoModelForCausalLM.from_config(plain_config(config), **_with_eager({"dtype": dtype})))
+    model.config.update({"extension": config.extension, "history": config.history})
+    return model
 
 
 def _adopted(model: PreTrainedModel) -> PreTrainedModel:

@@ -50,7 +50,7 @@ def short(number: float, unit: str = "") -> str:
 
 
 def _show(result: planning.Report) -> None:
-    needed, cache = (short(sum(result[part].values()), "B") for part in ("training_bytes", "cache_bytes"))
+    needed, cache = short(result["training_bytes"]["peak"], "B"), short(sum(result["cache_bytes"].values()), "B")
     print(f"At {result['length']:,} tokens, training needs about {needed} on each device, and the cache {cache}.")
     if "fits" in result:
         longest = max(way["length"] for way in result["fits"])

@@ -21,6 +21,7 @@ from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
 from hf_longctx.models.decoding import cache as caching
 from hf_longctx.models.decoding.static_cache import StaticStateCache
+from hf_longctx.models.extension import note_training
 from hf_longctx.models.internals import attention_kernel
 from hf_longctx.models.memory.offload import Offloading
 from hf_longctx.models.publishing import Publishing
@@ -53,7 +54,9 @@ class BaseModel(Offloading, Publishing, PreTrainedModel):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: object, **kwargs: Any) -> Any:
         """transformers' `from_pretrained`, which here takes kernels from the Hub only if asked to."""
-        return super().from_pretrained(pretrained_model_name_or_path, *args, **without_hub_kernels(kwargs))
+        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **without_hub_kernels(kwargs))
+        note_training(loaded[0] if kwargs.get("output_loading_info") else loaded)
+        return loaded
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:

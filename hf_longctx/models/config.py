@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from huggingface_hub.dataclasses import strict
@@ -14,8 +16,6 @@ from hf_longctx.layers.contract import FeedForwardSpec, MixerSpec, Spec, check_p
 from hf_longctx.layers.norm import NORM_TYPES
 from hf_longctx.layers.rope import ROPE_TYPES
 from hf_longctx.messages import InputError, nearest, unknown
-from hf_longctx.models.reach import Reach
-from hf_longctx.models.stub import write_stub
 from hf_longctx.ops.attention.reference import Pattern
 
 FORMAT_VERSION = 1
@@ -24,15 +24,42 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("num_layers", "n_layers", "n_layer"), "num_hidden_layers"),
     **dict.fromkeys(("n_heads", "n_head"), "num_attention_heads"),
     **dict.fromkeys(("d_model", "n_embd"), "hidden_size"),
+    "rms_norm_eps": "norm_eps",
 }
 _SELF_EXTEND = ("neighbor_window", "group_size", "trained_length")
+
+# Each is called with a config and the folder that it is about to be saved in.
+BEFORE_SAVE: list[Callable[["BackboneConfig", Path], None]] = []
+
+
+class Reach:
+    """How far a model reads. Our configs and those of stock classes answer this in the same way."""
+
+    if TYPE_CHECKING:
+        extension: dict[str, Any] | None
+        max_position_embeddings: int
+
+        @property
+        def use_rope(self) -> bool: ...
+
+        @property
+        def full_attention_layers(self) -> list[int]: ...
+
+    @property
+    def context_length(self) -> int:
+        """How far the model is set up to read. Dynamic RoPE leaves `max_position_embeddings` at the trained length."""
+        return self.extension["max_length"] if self.extension else self.max_position_embeddings
+
+    @property
+    def length_limit(self) -> int | None:
+        """The context length, if the model has RoPE outside a window. Nothing else sets a limit."""
+        return self.context_length if self.use_rope and self.full_attention_layers else None
 
 
 class BackboneConfig(PreTrainedConfig, Reach):
     """What both kinds of model share. A size of 0 stands for the one that follows from the other fields."""
 
     keys_to_ignore_at_inference: ClassVar[list[str]] = list(CACHE_NAMES)
-    attribute_map: ClassVar[dict[str, str]] = {"rms_norm_eps": "norm_eps"}
 
     format_version: int = FORMAT_VERSION
     vocab_size: int = 32000
@@ -192,7 +219,10 @@ class BackboneConfig(PreTrainedConfig, Reach):
     @property
     def full_attention_layers(self) -> list[int]:
         """The layers that attend without a window. Only their states grow with the length."""
-        return [i for i in self.attention_layers if not self.attention_pattern(i).window]
+        return [index for index in self.attention_layers if not self.window_of(index)]
+
+    def window_of(self, layer: int) -> int | None:
+        return self.attention_pattern(layer).window
 
     def layer(self, index: int) -> LayerSpec:
         """The specs of a layer's parts, from the fields as they are now."""
@@ -233,7 +263,8 @@ class BackboneConfig(PreTrainedConfig, Reach):
         return Pattern(scale, neighbors=self.self_extend["neighbor_window"], plain=self.self_extend["trained_length"])
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: object, **kwargs: object) -> None:
-        self.auto_map = write_stub(save_directory, type(self).__name__)
+        for prepare in BEFORE_SAVE:
+            prepare(self, Path(save_directory))
         super().save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod
@@ -242,7 +273,7 @@ class BackboneConfig(PreTrainedConfig, Reach):
 
     def _refuse_misspelt(self, extras: dict[str, object]) -> None:
         fields = [field.name for field in dataclasses.fields(self)]
-        for name in extras.keys() - self.attribute_map.keys():
+        for name in extras:
             if name in _OTHER_SPELLINGS:
                 raise InputError(f"Unknown config field {name!r}. Did you mean {_OTHER_SPELLINGS[name]!r}?")
             if nearest(name, fields, cutoff=0.88):
@@ -329,3 +360,8 @@ class LongCtxHybridConfig(BackboneConfig):
     @property
     def mamba_channels(self) -> int:
         return int(self.mamba_expand * self.hidden_size)
+
+
+CONFIGS: dict[str, type[BackboneConfig]] = {
+    config.model_type: config for config in (LongCtxConfig, LongCtxHybridConfig)
+}

@@ -123,7 +123,7 @@ class Decoder:
             embedded.append(output.detach().requires_grad_())
             return embedded[-1].clone()  # some models scale it in place
 
-        columns = torch.arange(2 * _PROBE_TOKENS, device=_input_device(self.model))[None]
+        columns = torch.arange(2 * _PROBE_TOKENS, device=input_device(self.model))[None]
         packed = {"input_ids": (columns + 3) % self.vocab_size, "position_ids": columns % _PROBE_TOKENS}
         with table.register_forward_hook(watch), evaluating(self.model), torch.enable_grad():
             second = self.model(**packed, use_cache=False).logits[:, -_PROBE_TOKENS:]
@@ -140,7 +140,7 @@ class Decoder:
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
         """Let a foreign model finish its logits itself: run one token, and swap the head's input for `hidden`."""
-        token = torch.zeros(1, 1, dtype=torch.long, device=_input_device(self.model))
+        token = torch.zeros(1, 1, dtype=torch.long, device=input_device(self.model))
         states = hidden.reshape(1, -1, hidden.shape[-1])
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: states):
             logits = self.model(input_ids=token, use_cache=False).logits
@@ -173,7 +173,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _input_device(model: PreTrainedModel) -> torch.device:
+def input_device(model: PreTrainedModel) -> torch.device:
     """Where tokens go. Offloaded embeddings lie on the meta device, and take theirs from the CPU."""
     device = model.get_input_embeddings().weight.device
     return torch.device("cpu") if device.type == "meta" else device

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -19,10 +18,11 @@ from hf_longctx.hub.tokenizer import load_tokenizer, save_tokenizer
 from hf_longctx.hub.upload import Repository
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.extension import Fields, unscaled_length
-from hf_longctx.models.trl_reference import check_reference
+from hf_longctx.models.extension import Fields, note_training, unscaled_length
 
 NO_HISTORY: Fields = {"base_model": None, "licence": {}, "runs": []}
+# Each is called with a model whose weights are about to be read, as every way of saving it or its adapter does.
+BEFORE_STATE_DICT: list[Callable[[PreTrainedModel], None]] = []
 _HEADS = ("ForCausalLM", "ForSequenceClassification")
 
 
@@ -103,11 +103,10 @@ class Pushing:
 class Publishing(Pushing):
     should_save_on_this_rank: Callable[[bool], bool]
 
-    def add_model_tags(self, tags: list[str] | str) -> None:
-        """Add tags for the card. If a TRL trainer is the caller, check its reference model first."""
-        if "trl" in tags:
-            check_reference(self.config, sys._getframe(1).f_locals)
-        super().add_model_tags(tags)  # type: ignore[misc]
+    def state_dict(self, *args: object, **kwargs: object) -> dict[str, Tensor]:
+        for prepare in BEFORE_STATE_DICT:
+            prepare(self)
+        return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def save_pretrained(
         self,
@@ -124,6 +123,7 @@ class Publishing(Pushing):
         if push_to_hub and writes:
             access = (kwargs.pop(name, None) for name in ("token", "private", "revision"))
             repository = Repository(kwargs.pop("repo_id", folder.resolve().name), *access)
+        note_training(self)
         super().save_pretrained(save_directory, is_main_process, state_dict, False, *args, **kwargs)
         if writes and folder.is_dir():
             write_card(folder, facts_of(self))

@@ -84,5 +84,10 @@ def rope_lengths(
 
     if config.rope["rope_type"] == "longrope":
         return lengths.clamp(max=limit + 1)
-    step = 1 if prompt_lengths is None else max(limit // 8, 16)
+    step = 1 if prompt_lengths is None else dynamic_step(limit)
     return lengths + (limit - lengths) % step
+
+
+def dynamic_step(trained_length: int) -> int:
+    """By how much dynamic RoPE's length grows at a time in `generate`."""
+    return max(trained_length // 8, 16)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.extension import Fields, original_fields
+from hf_longctx.models.extension import Fields, is_trained, original_fields
 
 SINKS = 10
 _CONTEXT_PER_WINDOW = 16
@@ -36,9 +36,7 @@ def window_fields(config: BackboneConfig, window: int | None, sinks: int | None,
 
 def _trained_positions(config: BackboneConfig) -> tuple[Fields, int]:
     """The RoPE and the length that the weights were last trained with."""
-    runs = (config.history or {}).get("runs", [])
-    trained = (runs[-1]["extension"] or {}).get("parameters", {}) if runs else {}
-    if all(trained.get(name) == value for name, value in config.rope.items()) and not config.self_extend:
+    if is_trained(config) and not config.self_extend:
         rope, length = config.rope, config.context_length
     else:
         rope, length = (original_fields(config)[name] for name in ("rope_parameters", "max_position_embeddings"))

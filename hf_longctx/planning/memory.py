@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hf_longctx.layers.contract import PER_TOKEN
 from hf_longctx.layers.tiles import CPU_TILE_BYTES, TILE_BYTES
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.stock.config import StockConfig
+from hf_longctx.models.features import supports
 from hf_longctx.ops.logprobs import CHUNK_BYTES, CPU_CHUNK_BYTES
 from hf_longctx.planning.stock import cached_numbers, expert_weights, layer_bytes
 
@@ -38,7 +38,7 @@ def cache_bytes(config: PreTrainedConfig, length: int, source_length: int, items
     if config.is_encoder_decoder:
         layers, width = _decoder_layers(config), config.num_attention_heads * _head_dim(config)
         return {"keys_and_values": 2 * layers * width * (length + source_length) * itemsize, "recurrent_state": 0}
-    if isinstance(config, StockConfig):
+    if not supports(config, "layers"):
         return {"keys_and_values": cached_numbers(config, length) * itemsize, "recurrent_state": 0}
     sizes = {"keys_and_values": 0, "recurrent_state": 0}
     for layer in config.layer_specs():
@@ -70,10 +70,10 @@ def training_bytes(model: PreTrainedModel, length: int, source_length: int, setu
     copies = tables + 2 * layer if setup.shards > 1 else cast
     if config.is_encoder_decoder:
         kept, working = _encoder_decoder(config, length, source_length, setup)
+    elif supports(config, "layers"):
+        kept, working = _by_specs(config, length, setup)
     else:
-        kept, working = (
-            _ours(config, length, setup) if isinstance(config, BackboneConfig) else _stock(model, length, setup)
-        )
+        kept, working = _by_modules(model, length, setup)
     update = 2 * largest if setup.on_cpu else trained // setup.shards  # a CPU updates one tensor at a time
     return {
         "weights": weights // setup.shards,
@@ -96,7 +96,7 @@ def _stream(config: BackboneConfig, setup: Setup) -> int:
     return config.hidden_size * (4 if getattr(config, "residual_in_fp32", False) else embeddings)
 
 
-def _ours(config: BackboneConfig, length: int, setup: Setup) -> tuple[int, int]:
+def _by_specs(config: BackboneConfig, length: int, setup: Setup) -> tuple[int, int]:
     """The bytes that forward keeps, and the most that backward adds to them."""
     tokens = min(-(-length // setup.sequence_parallel_size), setup.chunk_size or length)
     stream, layers = _stream(config, setup), config.layer_specs()
@@ -122,8 +122,8 @@ def _ours(config: BackboneConfig, length: int, setup: Setup) -> tuple[int, int]:
     return _with_loss(config, length, tokens, setup, kept, layer * tokens)
 
 
-def _stock(model: PreTrainedModel, length: int, setup: Setup) -> tuple[int, int]:
-    """The same for a decoder that runs as its stock class."""
+def _by_modules(model: PreTrainedModel, length: int, setup: Setup) -> tuple[int, int]:
+    """The same for a decoder whose layers have no specs."""
     stream, layers = _stream(model.config, setup), layer_bytes(model, setup.itemsize)
     kept = stream * (1 if setup.offload else len(layers)) if setup.checkpointing else sum(layers)
     return _with_loss(model.config, length, length, setup, kept * length, max(layers, default=0) * length)

@@ -9,7 +9,7 @@ from typing import Any, NotRequired, TypedDict
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_longctx.messages import InputError
-from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.features import supports
 from hf_longctx.planning.memory import Setup, cache_bytes, host_bytes, training_bytes
 from hf_longctx.planning.steps import forward_steps, skeleton
 
@@ -83,14 +83,13 @@ def longest_rows(model: PreTrainedModel, source_length: int | None, setup: Setup
     shared: dict[str, int] = {"fsdp": True} if setup.shards > 1 else {}
     ways: list[tuple[Setup, dict[str, int]]] = [(setup, {})]
     if not model.config.is_encoder_decoder:
-        is_ours = isinstance(model.config, BackboneConfig)
-        if is_ours and setup.shards > 1 and all(spec.mixer.halo() is not None for spec in model.config.layer_specs()):
+        if setup.shards > 1 and _can_share_rows(model.config):
             most = model.config.num_attention_heads if model.config.attention_layers else setup.shards
             ranks = max(size for size in range(1, min(most, setup.shards) + 1) if setup.shards % size == 0)
             ways.append((replace(setup, sequence_parallel_size=ranks), {"sequence_parallel_size": ranks}))
         if setup.checkpointing and not setup.on_cpu:
             ways.append((replace(ways[-1][0], offload=True), ways[-1][1] | {"offload_checkpoints": True}))
-        if is_ours and setup.shards == 1:
+        if supports(model.config, "chunk_size") and setup.shards == 1:
             ways.append((replace(setup, chunk_size=8192), {"chunk_size": 8192}))
 
     def longest(way: Setup) -> int:
@@ -101,6 +100,12 @@ def longest_rows(model: PreTrainedModel, source_length: int | None, setup: Setup
 
     found = [(longest(way), way, shared | settings) for way, settings in ways]
     return [{"length": n, "settings": keys, "host_bytes": host_bytes(model.config, n, way)} for n, way, keys in found]
+
+
+def _can_share_rows(config: PreTrainedConfig) -> bool:
+    if not supports(config, "sequence_parallel_size"):
+        return False
+    return all(spec.mixer.halo() is not None for spec in config.layer_specs())
 
 
 def _terms(model: PreTrainedModel, length: int, source: int) -> Counter[str]:

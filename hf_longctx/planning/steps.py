@@ -15,8 +15,7 @@ from hf_longctx.checkpoints.load import read_config
 from hf_longctx.layers.contract import Part, Spec
 from hf_longctx.layers.cost import Step
 from hf_longctx.layers.mixers.conv import CausalConv
-from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.stock.config import StockConfig
+from hf_longctx.models.features import supports
 from hf_longctx.planning.stock import stock_step
 
 PRESET = "transformer"
@@ -56,7 +55,7 @@ def forward_steps(model: PreTrainedModel, length: int, source_length: int = 0) -
     """List what each module computes for one row. Equal steps of different layers are joined."""
     joined: dict[tuple[str, tuple[int, ...]], Step] = {}
     counted: set[int] = set()  # a tied weight counts once
-    layers = model.config.layer_specs() if isinstance(model.config, BackboneConfig) else []
+    layers = model.config.layer_specs() if supports(model.config, "layers") else []
     for path, module in model.named_modules():
         own = [p for p in module.parameters(recurse=False) if id(p) not in counted]
         counted |= set(map(id, own))
@@ -65,7 +64,7 @@ def forward_steps(model: PreTrainedModel, length: int, source_length: int = 0) -
             name, layer = name.replace("mixer", model.config.mixers[int(part[1])]), layers[int(part[1])]
             whole = layer.mixer if part[2] == "mixer" else layer.feed_forward
             spec = whole.inner().get(part[3], whole) if whole else None
-        stated = stock_step(model, path, name, module, length) if isinstance(model.config, StockConfig) else None
+        stated = None if layers or model.config.is_encoder_decoder else stock_step(model, path, name, module, length)
         if step := stated or _step(name, module, spec, length, source_length):
             step = replace(step, parameters=sum(p.numel() for p in own))
             if seen := joined.get((step.name, step.shape)):

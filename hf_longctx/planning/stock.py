@@ -37,9 +37,9 @@ def stock_step(model: PreTrainedModel, path: str, name: str, module: nn.Module, 
 
 
 def cached_numbers(config: StockConfig, length: int) -> int:
-    """How many numbers the keys and values of one row hold, if each layer keeps its own."""
+    """How many numbers the keys and values of one row hold."""
     total = 0
-    for index in config.attention_layers:
+    for index in filter(config.keeps_keys, config.attention_layers):
         layer, window = config.of_layer(index), config.window_of(index)
         heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
         total += 2 * heads * config.head_size(index) * (min(length, window - 1) if window else length)

@@ -11,6 +11,7 @@ from tests.helpers import tiny_config
     ("fields", "message"),
     [
         ({"hiden_size": 8}, "Did you mean 'hidden_size'"),
+        ({"rms_norm_eps": 1e-6}, "Did you mean 'norm_eps'"),
         ({"mixers": ["mamba"]}, "Unknown mixer 'mamba'"),
         ({"mixers": ["mamba1", "mamba2"], "num_hidden_layers": 3}, "do not fill"),
         ({"mixers": ["mamba2"], "mamba2_head_dim": 7}, "must divide"),

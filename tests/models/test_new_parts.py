@@ -17,7 +17,7 @@ from hf_longctx.layers.init import projection
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import plan
 from tests.helpers import DEVICE, close, gradients, logits, same_gradients, tiny, tiny_config, tokens
-from tests.models.test_generation import generate, same
+from tests.models.decoding.test_generation import generate, same
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from torch import nn
 import hf_longctx as lc
 from hf_longctx.layers import linears
 from tests.helpers import close, tiny, tokens
-from tests.models.test_generation import generate, same
+from tests.models.decoding.test_generation import generate, same
 
 kernel = pytest.importorskip("hf_longctx.ops.cpu.products")
 

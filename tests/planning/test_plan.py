@@ -1,9 +1,13 @@
+import re
+
 import pytest
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import hf_longctx as lc
+from benchmarks.small_families import small_model
+from hf_longctx.compat import CACHE
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import parse_bytes, plan
 from hf_longctx.planning.steps import load_config
@@ -95,3 +99,15 @@ def test_the_longest_row_fits_and_a_longer_one_does_not():
     assert parse_bytes("1.5 GiB") == 3 << 29
     with pytest.raises(lc.InputError, match="with a unit"):
         parse_bytes("80")
+
+
+def test_layers_that_share_keys_keep_none(tmp_path):
+    model = small_model("gemma4_text")
+    cache = model(tokens(1, 50).cpu(), use_cache=True)[CACHE]
+    held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if layer.keys is not None)
+    assert planned(model, tmp_path, 50)["cache_bytes"]["keys_and_values"] == held
+
+
+def test_the_headline_is_the_peak_of_its_table(cli):
+    shown = cli("plan llama --length 100000")
+    assert re.search(r"needs about ([\d.]+ \wB)", shown)[1] == re.search(r"peak\W+([\d.]+ \wB)", shown)[1]

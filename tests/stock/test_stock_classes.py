@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import pickle
 
 import pytest
@@ -89,7 +90,9 @@ def test_only_full_attention_is_extended_and_each_document_by_its_own_length(met
 
 
 def test_phi3_gets_yarn_in_the_one_form_that_it_reads():
-    model, olmo = (lc.extend_context(pair(family)[0], 128) for family in ("phi3", "olmo2"))
+    model = lc.extend_context(pair("phi3")[0], 128)
+    derived = math.sqrt(1 + math.log(4) / math.log(32))  # as servers do, from the two lengths
+    olmo = lc.extend_context(pair("olmo2")[0], 128, attention_factor=derived)
     assert model.config.rope["rope_type"] == "longrope"
     for length in (8, 100):
         given = torch.zeros(1), torch.arange(length)[None]

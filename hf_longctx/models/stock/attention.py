@@ -35,6 +35,19 @@ class Visible:
     seq_idx: Tensor | None  # (batch, length), if a row holds several documents
     _arranged: tuple[Layout, Tensor | None] | None = field(default=None, repr=False)
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "Visible":
+        """`mask[:, :, -n:, :]`, for the last n queries. In `generate`, layers that share keys compute no others."""
+        whole, queries = slice(None), index[2]
+        if index != (whole, whole, slice(queries.start, None), whole) or (queries.start or 0) > 0:
+            raise InputError("Its attention needs a mask of size length × length.")
+        if not queries.start:
+            return self
+        if self.seq_idx is None:
+            return Visible(self.window, self.keys, self.real, None)
+        kept = self.seq_idx[:, queries]
+        in_reach = self.seq_idx >= kept.amin(1, keepdim=True)  # the finished documents count as padding
+        return Visible(self.window, self.keys, in_reach if self.real is None else in_reach & self.real, kept)
+
     def arranged(self, q: Tensor) -> tuple[Layout, Tensor | None]:
         """The queries' layout, and the order of keys that puts each row's real ones side by side."""
         if self._arranged is None:

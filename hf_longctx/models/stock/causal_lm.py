@@ -3,6 +3,7 @@
 It is an object of a subclass of its stock class. Every layer runs transformers' own code.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,11 @@ from transformers.utils import ModelOutput
 from hf_longctx.compat import CACHE, CACHE_NAMES
 from hf_longctx.messages import InputError
 from hf_longctx.models.causal_lm import next_labels
-from hf_longctx.models.decoder import head_inputs
+from hf_longctx.models.decoder import Decoder, evaluating, head_inputs, input_device
 from hf_longctx.models.memory.offload import Offloading
 from hf_longctx.models.publishing import Publishing
 from hf_longctx.models.stock import attention, rotary
-from hf_longctx.models.stock.config import StockConfig, adopt_config
+from hf_longctx.models.stock.config import Fields, StockConfig, adopt_config
 from hf_longctx.models.stock.subclass import by_name, subclass
 from hf_longctx.ops.logprobs import IGNORE, Finish, token_logprobs
 from hf_longctx.segments import read_layout
@@ -46,7 +47,63 @@ class StockCausalLM(Offloading, Publishing, _Model):
         is_filled = kwargs.get(CACHE) is not None and kwargs[CACHE].get_seq_length() > 0
         if is_filled or self.config.rope_depends_on_length:
             kwargs.pop("prefill_chunk_size", None)
-        return super().generate(*args, **kwargs)
+        generating = rotary.GENERATING.set(True)
+        try:
+            return super().generate(*args, **kwargs)
+        finally:
+            rotary.GENERATING.reset(generating)
+
+    def prove_rope(self, slower_than: Fields | None) -> None:
+        """Run a few tokens under the config's RoPE, and refuse it if the family's code cannot use it.
+
+        No pair may turn faster than under the fields `slower_than`. One would, if the family had read a field that
+        is now gone.
+        """
+        name = f"{self.config.model_type} with {self.config.rope['rope_type']} RoPE"
+        try:
+            is_finite = self._short_pass_is_finite()
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise InputError(f"A short pass of {name} failed ({error!r}). Try another method.") from error
+        if not is_finite:
+            raise InputError(f"A short pass of {name} gave logits that are not finite. Try another method.")
+        if slower_than and rotary.speeds_up(self.base_model, slower_than):
+            raise InputError(f"{name} would turn some pairs faster than in its training. Try another method.")
+
+    def rotates_in_full_attention(self) -> bool:
+        """False if only the layers with a window have RoPE, as in Cohere 2. The others are given NaN to rotate by."""
+        full = [index for index in self.config.attention_layers if not self.config.window_of(index)]
+        if len(full) in (0, self.config.num_hidden_layers):
+            return True
+        spoilt = []
+
+        def spoil(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]) -> tuple[tuple[()], Fields]:
+            inputs = by_name(module.forward, args, kwargs)
+            if isinstance(rotation := inputs.get("position_embeddings"), tuple):
+                spoilt.append(module)
+                inputs["position_embeddings"] = tuple(part * torch.nan for part in rotation)
+            return (), inputs
+
+        with contextlib.ExitStack() as hooks:
+            for index, mixer in Decoder(self).mixers().items():
+                if index in full:
+                    hooks.enter_context(mixer.register_forward_pre_hook(spoil, with_kwargs=True))
+            return not (self._short_pass_is_finite() and len(spoilt) == len(full))
+
+    def _short_pass_is_finite(self) -> bool:
+        ids = torch.arange(3, 8, device=input_device(self))[None] % self.config.vocab_size
+        with evaluating(self):
+            return bool(self(input_ids=ids, use_cache=False).logits.isfinite().all())
+
+    def _is_cache_stale(self, cached: int, unread: int, positions: Tensor | None) -> bool:
+        """Whether the new tokens take a row to other frequencies than its cached keys were made with."""
+        total = cached + unread
+        if cached <= getattr(self.config, "original_max_position_embeddings", -1) < total:
+            return True  # Phi-3's own code drops the cache here, and in transformers 5.17 does not read it again
+        if not self.config.rope_depends_on_length:
+            return False
+        lengths = torch.tensor([total]) if positions is None else positions[..., -1] + 1
+        before, after = (rotary.rope_lengths(self.config, n) for n in (lengths - unread, lengths))
+        return not torch.equal(before, after)
 
     def run_to_head(self, inputs: dict[str, Any]) -> tuple[ModelOutput, Tensor]:
         """Run the stock pass with a head that reads one token. Return its outputs, and the states for the head.
@@ -94,7 +151,18 @@ def _members(stock: type[PreTrainedModel]) -> dict[str, object]:
         outputs = self._with_loss(inputs, targets, self.training if skip_logits is None else skip_logits)
         return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
 
-    return {"forward": forward, "config_class": stock.config_class}
+    @functools.wraps(stock.prepare_inputs_for_generation)
+    def prepare_inputs_for_generation(self: StockCausalLM, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        cached = 0 if kwargs.get(CACHE) is None else int(kwargs[CACHE].get_seq_length())
+        unread = kwargs.get("next_sequence_length") or input_ids.shape[1]
+        if cached and self._is_cache_stale(cached, unread, kwargs.get("position_ids")):
+            if input_ids.shape[1] < cached + unread:
+                raise InputError("RoPE changes at this length, so all tokens are read again. Give them as input_ids.")
+            kwargs |= {CACHE: None, "next_sequence_length": None}
+        return stock.prepare_inputs_for_generation(self, input_ids, **kwargs)
+
+    overrides = {"forward": forward, "prepare_inputs_for_generation": prepare_inputs_for_generation}
+    return overrides | {"config_class": stock.config_class}
 
 
 def adopt(model: PreTrainedModel, finish: Finish) -> StockCausalLM:

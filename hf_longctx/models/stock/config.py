@@ -7,8 +7,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from hf_longctx.messages import InputError, UnsupportedError
-from hf_longctx.models.config import FORMAT_VERSION
-from hf_longctx.models.reach import Reach
+from hf_longctx.models.config import FORMAT_VERSION, Reach
 from hf_longctx.models.stock.subclass import subclass
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ class StockConfig(Reach, _Config):
 
     @property
     def rope_depends_on_length(self) -> bool:
-        return self.rope.get("rope_type") in ("dynamic", "longrope")
+        return self.rope.get("rope_type") in ("dynamic", "longrope") and not self.rope.get("alpha")  # a fixed base
 
     @property
     def rotary_dim(self) -> int:
@@ -61,7 +60,8 @@ class StockConfig(Reach, _Config):
 
     @property
     def full_attention_layers(self) -> list[int]:
-        return [index for index in self.attention_layers if not self.window_of(index)]
+        """The layers without a window, or with one that covers the whole context."""
+        return [i for i in self.attention_layers if (self.window_of(i) or self.context_length) >= self.context_length]
 
     def lacks(self, feature: str) -> InputError:
         """The error for something that a stock class cannot do."""
@@ -73,6 +73,10 @@ class StockConfig(Reach, _Config):
     def window_of(self, layer: int) -> int | None:
         kinds = getattr(self, "layer_types", None)
         return self.of_layer(layer).sliding_window if not kinds or kinds[layer] == SLIDING else None
+
+    def keeps_keys(self, layer: int) -> bool:
+        """False for the last layers of Gemma 3n and Gemma 4, which read an earlier layer's keys and values."""
+        return layer < self.num_hidden_layers - (getattr(self, "num_kv_shared_layers", None) or 0)
 
     def head_size(self, layer: int) -> int:
         config = self.of_layer(layer)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_longctx.compat import CACHE
-from hf_longctx.models.decoder import Decoder
+from hf_longctx.models.decoder import Decoder, input_device
 from hf_longctx.models.stock import attention
 from hf_longctx.models.stock.causal_lm import StockCausalLM, adopt
 from hf_longctx.models.stock.config import refusal
@@ -39,8 +39,7 @@ def adopt_and_probe(model: PreTrainedModel) -> StockCausalLM:
 def _faults(model: PreTrainedModel) -> Iterator[str]:
     if not has_rotary(model.base_model):
         yield "it has no rotary module that reads rope_parameters"
-    device = model.get_input_embeddings().weight.device
-    ids = torch.arange(3, 3 + _FIRST + _SECOND, device="cpu" if device.type == "meta" else device)[None]
+    ids = torch.arange(3, 3 + _FIRST + _SECOND, device=input_device(model))[None]
     first, second = (ids % model.config.vocab_size).split([_FIRST, _SECOND], 1)
     alone = [model(input_ids=document, labels=document, use_cache=False) for document in (first, second)]
     tolerance = _TOLERANCE if model.dtype.itemsize >= 4 and not _is_quantised(model) else _HALF_TOLERANCE

@@ -11,7 +11,7 @@ from hf_longctx.models.decoding import graphed, static_cache
 from hf_longctx.models.decoding.static_cache import StaticStateCache
 from tests.flash import Calls, flash_kernel
 from tests.helpers import DEVICE, KINDS, close, logits, tiny, tokens
-from tests.models.test_generation import generate, same
+from tests.models.decoding.test_generation import generate, same
 
 STATIC = {"cache_implementation": "static"}
 SUPPORTED = [*KINDS, "sliding_window", "lm_infinite"]

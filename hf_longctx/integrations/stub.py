@@ -1,9 +1,9 @@
 """The file beside a saved model that lets `trust_remote_code=True` find the installed package."""
 
-import os
 from pathlib import Path
 
 from hf_longctx.hub.card import INSTALL
+from hf_longctx.models.config import BackboneConfig
 
 _MODULE = "modeling_hf_longctx"
 _SUFFIXES = {
@@ -23,10 +23,10 @@ except ModuleNotFoundError as error:
 '''
 
 
-def write_stub(folder: str | os.PathLike, config_class: str) -> dict[str, str]:
-    """Write the stub, and return the `auto_map` that points into it."""
-    classes = {auto: config_class.removesuffix("Config") + suffix for auto, suffix in _SUFFIXES.items()}
-    Path(folder).mkdir(parents=True, exist_ok=True)
+def write_stub(config: BackboneConfig, folder: Path) -> None:
+    """Write the stub, and point the config's `auto_map` into it."""
+    classes = {auto: type(config).__name__.removesuffix("Config") + suffix for auto, suffix in _SUFFIXES.items()}
+    folder.mkdir(parents=True, exist_ok=True)
     source = _SOURCE.format(names=", ".join(classes.values()), install=INSTALL)
-    Path(folder, f"{_MODULE}.py").write_text(source, encoding="utf-8")
-    return {auto: f"{_MODULE}.{name}" for auto, name in classes.items()}
+    (folder / f"{_MODULE}.py").write_text(source, encoding="utf-8")
+    config.auto_map = {auto: f"{_MODULE}.{name}" for auto, name in classes.items()}

@@ -12,8 +12,8 @@ from hf_longctx.layers import growing
 from hf_longctx.ops.attention import decode
 from tests.flash import flash_kernel
 from tests.helpers import DEVICE, EXTENDED, close, largest_allocation, logits, tiny, tokens
-from tests.models.test_generation import generate, same
-from tests.models.test_static_cache import STATIC, left_padding
+from tests.models.decoding.test_generation import generate, same
+from tests.models.decoding.test_static_cache import STATIC, left_padding
 
 ATTENDING = ["decoder", "hybrid", *EXTENDED]
 FIXED_ROPE = [kind for kind in ATTENDING if kind not in ("dynamic", "longrope")]

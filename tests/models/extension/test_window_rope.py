@@ -6,8 +6,8 @@ import torch
 import hf_longctx as lc
 from tests.flash import flash_kernel
 from tests.helpers import DEVICE, close, logits, tiny, tiny_config, tokens
-from tests.models.test_generation import generate, same
-from tests.models.test_static_cache import STATIC, left_padding
+from tests.models.decoding.test_generation import generate, same
+from tests.models.decoding.test_static_cache import STATIC, left_padding
 
 PLAIN = {"rope_type": "default", "rope_theta": 10_000.0}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 8}
