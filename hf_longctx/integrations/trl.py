@@ -42,6 +42,11 @@ def _check(model: PreTrainedModel | None, reference: PreTrainedModel | None) -> 
         return
     if not ours.name_or_path or theirs.name_or_path != ours.name_or_path:  # another one is the user's choice
         return
+    if getattr(getattr(model, "opened_from", None), "base", None) and not hasattr(reference, "opened_from"):
+        raise InputError(
+            f"The reference model from {ours.name_or_path} lacks the adapter that this model was opened with. Save the "
+            "model and load it from that folder, or give the trainer a ref_model from from_checkpoint, or use LoRA."
+        )
     has_other_windows = getattr(theirs, "window_layers", ours.window_layers) != ours.window_layers
     is_changed = ours.extension is not None or ours.window_layers is not None
     if is_changed and (has_other_windows or _positions(theirs) != _positions(ours)):

@@ -61,7 +61,7 @@ class StockCausalLM(Offloading, Publishing, _Model):
         """
         name = f"{self.config.model_type} with {self.config.rope['rope_type']} RoPE"
         try:
-            is_finite = self._short_pass_is_finite()
+            is_finite = self._short_pass().isfinite().all()
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise InputError(f"A short pass of {name} failed ({error!r}). Try another method.") from error
         if not is_finite:
@@ -70,29 +70,29 @@ class StockCausalLM(Offloading, Publishing, _Model):
             raise InputError(f"{name} would turn some pairs faster than in its training. Try another method.")
 
     def rotates_in_full_attention(self) -> bool:
-        """False if only the layers with a window have RoPE, as in Cohere 2. The others are given NaN to rotate by."""
+        """False if only the layers with a window have RoPE, as in Cohere 2. The others then ignore their rotation."""
         full = [index for index in self.config.attention_layers if not self.config.window_of(index)]
         if len(full) in (0, self.config.num_hidden_layers):
             return True
-        spoilt = []
+        before, spoilt = self._short_pass(), []
 
         def spoil(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]) -> tuple[tuple[()], Fields]:
             inputs = by_name(module.forward, args, kwargs)
             if isinstance(rotation := inputs.get("position_embeddings"), tuple):
                 spoilt.append(module)
-                inputs["position_embeddings"] = tuple(part * torch.nan for part in rotation)
+                inputs["position_embeddings"] = tuple(torch.zeros_like(part) for part in rotation)
             return (), inputs
 
         with contextlib.ExitStack() as hooks:
             for index, mixer in Decoder(self).mixers().items():
                 if index in full:
                     hooks.enter_context(mixer.register_forward_pre_hook(spoil, with_kwargs=True))
-            return not (self._short_pass_is_finite() and len(spoilt) == len(full))
+            return not (torch.equal(self._short_pass(), before) and len(spoilt) == len(full))
 
-    def _short_pass_is_finite(self) -> bool:
+    def _short_pass(self) -> Tensor:
         ids = torch.arange(3, 8, device=input_device(self))[None] % self.config.vocab_size
         with evaluating(self):
-            return bool(self(input_ids=ids, use_cache=False).logits.isfinite().all())
+            return self(input_ids=ids, use_cache=False).logits
 
     def _is_cache_stale(self, cached: int, unread: int, positions: Tensor | None) -> bool:
         """Whether the new tokens take a row to other frequencies than its cached keys were made with."""
