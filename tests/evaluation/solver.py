@@ -7,8 +7,7 @@ from hf_longctx.evaluation import Reader
 from hf_longctx.inference.reader import Answered
 from tests.helpers import tiny, tokenizer
 
-REWORDED = {"comes from": "was born in", "purchased the": "bought one", "visited": "flew to"}
-REWORDED |= {"has lost the": "cannot find one"}
+REWORDED = {"is a": "works as a", "has learnt the": "plays the", "is fluent in": "speaks"}
 
 
 def prose(words, seed=0):
@@ -24,13 +23,13 @@ def solve(text, asked):
     asked = asked.split("[assistant]")[-1].split("Answer:")[-1].strip() or asked
     if found := re.search(r"Which code has (\w+)\?", asked):
         return after(text, f"{found[1]} has the code")
-    if found := re.match(r"For the voyage, (\w+)", asked):
-        return after(text, f"{found[1]} packed the")
+    if found := re.match(r"The \d lucky numbers of (\w+)", asked):
+        return after(text, f"number of {found[1]} is")
     if found := re.match(r"The letters from (\w+) and (\w+)", asked):
         return [town for name in found.groups() for town in after(text, f"from {name} was posted in")]
     if found := re.match(r"The tutor of (\w+)", asked):
         return [thing for tutor in after(text, f"{found[0]} is") for thing in after(text, f" {tutor} carved a")]
-    if (found := re.match(r"(\w+) (.*)", asked)) and found[2] in REWORDED:
+    if (found := re.match(r"(?:By profession, )?(\w+) (.*)", asked)) and found[2] in REWORDED:
         return after(text, f"{found[1]} {REWORDED[found[2]]}")
     if found := re.match(r"assert (\S+) ==(.*)", asked):
         return after(text, f"{found[1]} ={found[2]}") + after(text, f'{found[1]}:\n    return "')

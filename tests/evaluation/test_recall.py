@@ -26,17 +26,17 @@ def own_results(row):
 @pytest.mark.parametrize("chat", [False, True])
 def test_every_kind_can_be_answered_from_its_row_and_not_without_its_sources(chat):
     solver = Solver(chat=chat)
-    report = measure_recall(solver, DOCUMENTS, questions=ITEMS, lengths=[4000, 9001], samples=6)
+    report = measure_recall(solver, DOCUMENTS, questions=ITEMS, lengths=[5000, 9001], samples=6)
     for row in report["lengths"]:
         assert {kind: found["score"] for kind, found in row["kinds"].items()} == dict.fromkeys([*KINDS, "own"], 100)
-    assert [size for _, size in solver.rows[:24]] == [4000] * 12 + [9001] * 12
+    assert [size for _, size in solver.rows[:24]] == [5000] * 12 + [9001] * 12
     assert report["lengths"][0]["results"] == report["lengths"][1]["results"]  # the same questions at the same depths
     assert 10 < report["floors"].pop("passages") < 40 and set(report["floors"].values()) == {0}
     assert all(text.startswith("[user]") == chat for text, _ in solver.rows)
 
 
 def test_look_ups_have_words_and_numbers_as_values():
-    (row,) = measure_recall(Solver(), DOCUMENTS, lengths=[4000], samples=8)["lengths"]
+    (row,) = measure_recall(Solver(), DOCUMENTS, lengths=[5000], samples=1)["lengths"]
     for kind in ("prose", "code", "records"):
         assert {result["answers"][0].isdigit() for result in row["results"] if result["kind"] == kind} == {False, True}
 

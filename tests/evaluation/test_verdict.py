@@ -14,7 +14,7 @@ from tests.evaluation.solver import Solver
 from tests.evaluation.test_recall import DOCUMENTS, ITEMS
 
 
-def verdict(original, final, lengths=(4000, 9000), **options):
+def verdict(original, final, lengths=(5000, 9000), **options):
     return measure_verdict(lambda: original, lambda: final, DOCUMENTS, lengths, **options)
 
 
@@ -22,13 +22,13 @@ def verdict(original, final, lengths=(4000, 9000), **options):
     ("final", "outcome", "words"),
     [
         ({}, "worked", "at 9,000 tokens the model keeps 100% (100% to 100%) of the original's recall"),
-        ({"reach": 4000}, "failed", "try recall training"),
-        ({"reach": 1}, "failed", "and at 4,000 tokens it keeps 0%"),
+        ({"reach": 5000}, "failed", "try recall training"),
+        ({"reach": 1}, "failed", "and at 5,000 tokens it keeps 0%"),
         ({"loss": 1.1}, "failed", "perplexity on short text changes by +10.5%"),
     ],
 )
 def test_the_outcome_follows_recall_and_perplexity(final, outcome, words):
-    report = verdict(Solver(4000), Solver(**final))
+    report = verdict(Solver(5000), Solver(**final))
     assert (report["outcome"], report["worked"]) == (outcome, outcome == "worked") and words in report["sentence"]
     assert report["samples"] == 4  # it was clear at the first look
 

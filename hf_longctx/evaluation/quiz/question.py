@@ -2,7 +2,7 @@
 
 import random
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,8 +52,12 @@ class Material(NamedTuple):
 
     rng: random.Random
     count: int  # of sources that are alike
+    names: Iterator[str]  # of people, none of whom another problem of the row speaks of
     text: list[int]  # the row's, whose beginning makes way for the sources
     encoder: Encoder
+
+    def people(self, count: int) -> list[str]:
+        return [next(self.names) for _ in range(count)]
 
 
 def first_line(text: str) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal
 
-from hf_longctx.data.synthesis.grounding import words
+from hf_longctx.data.words import words
 
 Metric = Literal["words", "f1", "contains"]
 _ARTICLES = {"a", "an", "the"}

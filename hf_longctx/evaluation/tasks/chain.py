@@ -1,12 +1,12 @@
 """A chain of two steps: one source names a second key, whose value is the answer."""
 
 from hf_longctx.evaluation.quiz.question import Material, Problem, Question
-from hf_longctx.evaluation.tasks.words import NAMES, NOUNS
+from hf_longctx.evaluation.tasks.words import NOUNS
 
 
 def make(material: Material) -> Problem:
     rng, chains = material.rng, max(material.count // 2, 2)
-    names, things = rng.sample(NAMES, 2 * chains), rng.sample(NOUNS, chains)
+    names, things = material.people(2 * chains), rng.sample(NOUNS, chains)
     sources, questions = list[str](), []
     for pupil, tutor, thing in zip(names[:chains], names[chains:], things):
         steps = len(sources), len(sources) + 1

@@ -9,6 +9,7 @@ from hf_longctx.evaluation.quiz.question import Material, Problem
 from hf_longctx.evaluation.quiz.rows import Row
 from hf_longctx.evaluation.quiz.texts import cut_texts
 from hf_longctx.evaluation.tasks import KINDS
+from hf_longctx.evaluation.tasks.words import NAMES
 from hf_longctx.inference.losses import Document
 from hf_longctx.messages import InputError
 
@@ -26,10 +27,11 @@ def generated_rows(
     for number, ids in enumerate(cut_texts(documents, max(lengths), count)):
         ids = encoder.run_on(ids)
         row = Row(ids[: len(ids) - sequel], sequel=ids[len(ids) - sequel :])
+        names = iter(random.Random(f"{seed} {number}").sample(NAMES, len(NAMES)))
         kinds, first = list(KINDS), number % len(KINDS)
         for kind in kinds[first:] + kinds[:first]:
             rng = random.Random(f"{seed} {number} {kind}")
-            problem = KINDS[kind](Material(rng, alike, ids, encoder))
+            problem = KINDS[kind](Material(rng, alike, names, ids, encoder))
             grown = _with(row, kind, problem, rng, encoder)
             if grown.room(shortest, encoder, chat) >= _LEAST_TEXT * shortest:
                 row = grown

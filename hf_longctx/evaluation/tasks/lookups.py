@@ -1,9 +1,10 @@
 """Look-ups: the value of one key, among entries that differ only in their keys and values."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hf_longctx.evaluation.quiz.question import Material, Problem, Question
-from hf_longctx.evaluation.tasks.words import ADJECTIVES, NAMES, NOUNS, numbers
+from hf_longctx.evaluation.tasks.words import ADJECTIVES, NOUNS, numbers
 
 
 class Form(NamedTuple):
@@ -34,25 +35,26 @@ _RECORDS = (
 
 
 def in_prose(material: Material) -> Problem:
-    return _look_up(material, _PROSE, NAMES)
+    return _look_up(material, _PROSE, material.names)
 
 
 def in_code(material: Material) -> Problem:
-    return _look_up(material, _CODE, ADJECTIVES)
+    return _look_up(material, _CODE, iter(material.rng.sample(ADJECTIVES, len(ADJECTIVES))))
 
 
 def in_records(material: Material) -> Problem:
-    return _look_up(material, _RECORDS, NAMES)
+    return _look_up(material, _RECORDS, material.names)
 
 
-def _look_up(material: Material, forms: tuple[Form, ...], pool: list[str]) -> Problem:
-    rng, count = material.rng, material.count
-    form, keys = rng.choice(forms), rng.sample(pool, count)
-    values = numbers(rng, count) if form.numeric else rng.sample(NOUNS, count)
-    lead_in = form.lead_in or form.entry.partition("{value}")[0].strip()
-    entries = [form.entry.format(key=key, value=value) for key, value in zip(keys, values)]
-    questions = [
-        Question(form.question.format(key=key), lead_in.format(key=key), [value], [n], bare=True, chance=1 / count)
-        for n, (key, value) in enumerate(zip(keys, values))
-    ]
-    return Problem(entries, questions)
+def _look_up(material: Material, forms: tuple[Form, ...], keys: Iterator[str]) -> Problem:
+    """One set of entries has words as its values, and one numbers. A short row has room for only one of the two."""
+    rng, count, problem = material.rng, material.count, Problem([], [])
+    for numeric in rng.sample([False, True], 2 if count > 2 else 1):
+        form = rng.choice([form for form in forms if form.numeric == numeric])
+        lead_in = form.lead_in or form.entry.partition("{value}")[0].strip()
+        for value, key in zip(numbers(rng, count) if numeric else rng.sample(NOUNS, count), keys):
+            asked, source = form.question.format(key=key), [len(problem.sources)]
+            question = Question(asked, lead_in.format(key=key), [value], source, bare=True, chance=1 / count)
+            problem.questions.append(question)
+            problem.sources.append(form.entry.format(key=key, value=value))
+    return problem

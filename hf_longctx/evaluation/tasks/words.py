@@ -23,8 +23,11 @@ jewel lobster melon noodle owl pumpkin rocket spoon tomato unicorn volcano walle
 leopard muffin peach robin sandal thimble turnip walrus"""
 
 NAMES, TOWNS, ADJECTIVES, NOUNS = (text.split() for text in (_NAMES, _TOWNS, _ADJECTIVES, _NOUNS))
+TRADES = ["baker", "dentist", "lawyer", "pilot", "plumber", "nurse", "farmer", "tailor", "butcher", "librarian"]
+INSTRUMENTS = ["oboe", "piano", "viola", "cello", "harp", "clarinet", "accordion", "trombone", "saxophone", "organ"]
+LANGUAGES = ["French", "German", "Spanish", "Italian", "Dutch", "Polish", "Greek", "Swedish", "Turkish", "Korean"]
 NUMBERS = range(10_000, 100_000)
-RESERVED = frozenset(word.lower() for word in NAMES + TOWNS + ADJECTIVES + NOUNS)
+RESERVED = frozenset(word.lower() for word in NAMES + TOWNS + ADJECTIVES + NOUNS + TRADES + INSTRUMENTS + LANGUAGES)
 
 
 def numbers(rng: random.Random, count: int) -> list[str]:
