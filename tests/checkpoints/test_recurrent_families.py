@@ -188,7 +188,8 @@ def test_half_precision_trains_and_decodes(family, autocast):
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "falcon_h1"])
 def test_the_commands_extend_train_and_export_it(family, cli):
     stock(family, eos_token_id=0, bos_token_id=None).save_pretrained("source")
-    cli("train --model source --tokenizer llama --data texts --max_length 64 --max_steps 2 --output_dir out")
+    extension = "--max_length 64 --method yarn --eval_documents 0"
+    cli(f"train --model source --tokenizer llama --data texts {extension} --max_steps 2 --output_dir out")
     cli("export out plain")
     exported, ids = AutoModelForCausalLM.from_pretrained("plain"), tokens(1, 64).cpu()
     assert exported.config.rope_parameters["rope_type"] == "yarn"

@@ -8,6 +8,8 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
+from hf_longctx.checkpoints.exporting.equal_forms import fold_attention_factor
+from hf_longctx.checkpoints.exporting.older_readers import with_older_names
 from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.checkpoints.families.experts import routed_layers
 from hf_longctx.checkpoints.families.family import Family, Fields
@@ -31,7 +33,8 @@ def to_stock(model: CausalLM, *, copy: bool = True) -> PreTrainedModel:
     """Return the plain transformers model of the family that `model` came from, with the same logits.
 
     A model that came from no stock family takes the first that fits. If a feature has no stock form, the error
-    names it. The weights are copied; `copy=False` shares them.
+    names it. The weights are copied; `copy=False` shares them. Its `save_pretrained` writes a config that
+    transformers 4 and servers read too.
     """
     if hasattr(model, "peft_config"):
         raise InputError("This model has an adapter. Merge it first, with merge_and_unload().")
@@ -41,13 +44,15 @@ def to_stock(model: CausalLM, *, copy: bool = True) -> PreTrainedModel:
         raise InputError("A quantised model has no stock form. Load it without a quantization_config.")
     options = {"dtype": model.dtype} | ({} if model.device.type == "cpu" else {"device_map": model.device})
     if isinstance(model, StockCausalLM):
-        return with_weights(plain_config(model.config), weights_of(model, copy), model, **options)
+        config, weights = plain_config(model.config), weights_of(model, copy)
+        fold_attention_factor(config, weights)
+        return with_weights(with_older_names(config), weights, model, **options)
     family, config = stock_config(model.config)
     ours, theirs = weights_of(model, copy), {}
     for name, parts in family.weights(model.config).items():
         if tensors := [ours.pop(part) for part in parts if part in ours]:  # a tied head is absent
             theirs[name] = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-    stock = with_weights(config, theirs, model, **options)
+    stock = with_weights(with_older_names(config), theirs, model, **options)
     save_as_published(stock)
     return stock
 

@@ -44,6 +44,7 @@ def _unless_ones(multipliers: list[float]) -> list[float] | None:
 def _write(ours: LongCtxHybridConfig) -> Fields:
     return bamba.write_sizes(ours) | {
         **{theirs: _as_floats(getattr(ours, name)) for name, theirs in _FIELDS.items() if "multiplier" in name},
+        "head_dim": ours.head_dim,  # llama.cpp's converter has no default for it
         "key_multiplier": ours.attention_pattern(0).scale / ours.head_dim**-0.5,
         "mamba_d_ssm": ours.mamba_channels,
         "mamba_rms_norm": ours.mamba2_norm != "none",

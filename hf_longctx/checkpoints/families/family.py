@@ -31,7 +31,7 @@ class Family:
     renames: dict[str, str]  # applied in order to our weight names, in which ".mixer." reads as its kind
     read: Callable[[PreTrainedConfig], Fields]  # our other fields, from their config
     write: Callable[[PreTrainedConfig], Fields] = lambda ours: {}  # their other fields, from our config
-    restate: Callable[[Fields], None] = lambda config: None  # edits an exported config.json for transformers 4
+    restate: Callable[[Fields], None] = lambda config: None  # edits an exported config.json for older readers
     aliases: dict[str, str] = field(default_factory=dict)  # older name of one of their weights → its name today
     reversed_fusions: tuple[str, ...] = ()  # their fused weights that hold our parts last to first
     without_lora: tuple[str, ...] = ()  # their linear layers on which peft refuses LoRA, or where it has no effect
@@ -73,6 +73,12 @@ def without(weights: Weights, *prefixes: str) -> Weights:
     if found := [prefix for prefix in prefixes if any(name.startswith(prefix) for name in weights)]:
         say_once(f"Only the language model is read. These weights are left out: {', '.join(f'{p}*' for p in found)}")
     return {name: tensor for name, tensor in weights.items() if not name.startswith(prefixes)}
+
+
+def attention_period(full_layers: list[int], layers: int) -> int | None:
+    """The number n for which every nth layer has full attention and no other has, if there is one."""
+    period = full_layers[0] + 1 if full_layers else layers + 1
+    return period if full_layers == list(range(period - 1, layers, period)) else None
 
 
 def require(condition: object, feature: str) -> None:

@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import bamba, experts, llama, mamba, mamba2
+from hf_longctx.checkpoints.families import bamba, experts, llama, mamba
 from hf_longctx.checkpoints.families.family import Family, Fields, Weights, same
 from hf_longctx.models.config import LongCtxHybridConfig
 
@@ -33,6 +33,7 @@ def _write_experts(ours: LongCtxHybridConfig) -> Fields:
 def _read(theirs: PreTrainedConfig) -> Fields:
     return bamba.read_layers(theirs) | {
         **_read_experts(theirs),
+        **llama.read_rope(theirs),
         "use_rope": theirs.position_embedding_type == "rope",
         "final_multiplier": 1 / theirs.logits_scaling,
     }
@@ -49,9 +50,12 @@ def _write(ours: LongCtxHybridConfig) -> Fields:
 
 
 def _restate(config: Fields) -> None:
-    mamba2.restate_step_limits(config)
+    """The limits on the step stay as transformers 5 writes them, since MLX has other ones by default."""
     older_names = {"linear_attention": "mamba", "full_attention": "attention"}
     config["layer_types"] = [older_names.get(kind, kind) for kind in config["layer_types"]]
+    # llama.cpp's converter keeps the RoPE of a hybrid only if it finds Bamba's name. Other readers take the first name.
+    if config["position_embedding_type"] == "rope":
+        config["architectures"] = ["GraniteMoeHybridForCausalLM", "BambaForCausalLM"]
 
 
 def _tidy(weights: Weights) -> Weights:

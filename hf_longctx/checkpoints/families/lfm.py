@@ -42,6 +42,7 @@ def _write(ours: LongCtxHybridConfig) -> Fields:
 
 def _restate(config: Fields) -> None:
     config |= {"block_ff_dim": config["intermediate_size"], "tie_embedding": config["tie_word_embeddings"]}
+    config["block_dim"] = config["hidden_size"]
 
 
 LFM2 = Family("lfm2", LongCtxHybridConfig, _FIELDS, _RENAMES, _read, _write, _restate)

@@ -59,6 +59,8 @@ def _write(ours: LongCtxHybridConfig) -> Fields:
 
 def _restate(config: Fields) -> None:
     mamba2.restate_step_limits(config)
+    if "layers_block_type" not in config:  # it is restated already
+        return
     letters = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
     pattern = "".join(letters[kind] for kind in config.pop("layers_block_type"))
     config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}

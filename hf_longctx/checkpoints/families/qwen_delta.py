@@ -5,7 +5,7 @@ from dataclasses import replace
 from transformers import PreTrainedConfig
 
 from hf_longctx.checkpoints.families import experts, llama, mamba
-from hf_longctx.checkpoints.families.family import Family, Fields, Weights, same, without
+from hf_longctx.checkpoints.families.family import Family, Fields, Weights, attention_period, same, without
 from hf_longctx.models.config import LongCtxHybridConfig
 
 _FIELDS = llama.FIELDS | same("rope_parameters", "head_dim", "attention_bias")
@@ -49,13 +49,21 @@ def _write_next(ours: LongCtxHybridConfig) -> Fields:
     return _write_moe(ours) | {"mlp_only_layers": [i for i in range(ours.num_hidden_layers) if i not in routed]}
 
 
+def _restate(config: Fields) -> None:
+    full = [index for index, kind in enumerate(config["layer_types"]) if kind == "full_attention"]
+    if period := attention_period(full, config["num_hidden_layers"]):
+        config["full_attention_interval"] = period
+
+
 def _tidy(weights: Weights) -> Weights:
     """Keep the text model. `mtp` is a head that guesses further tokens."""
     kept = without(weights, "mtp.", "visual.", "model.visual.")
     return experts.stack({name.replace("language_model.", ""): tensor for name, tensor in kept.items()})
 
 
-QWEN3_5 = Family("qwen3_5_text", LongCtxHybridConfig, _FIELDS, _RENAMES, _read, _write, tidy=_tidy, inside="qwen3_5")
+QWEN3_5 = Family(
+    "qwen3_5_text", LongCtxHybridConfig, _FIELDS, _RENAMES, _read, _write, _restate, tidy=_tidy, inside="qwen3_5"
+)
 QWEN3_5_MOE = replace(
     QWEN3_5,
     name="qwen3_5_moe_text",

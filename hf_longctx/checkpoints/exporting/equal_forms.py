@@ -1,0 +1,54 @@
+"""Puts a model into another form that computes the same, where that is the form that servers read."""
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from hf_longctx.checkpoints.families.family import Fields, Weights
+
+# MLX knows these text models only by the name of the multimodal model around them.
+_MLX_NAMES = {"qwen3_5_text": "qwen3_5"}
+_OF_THE_WHOLE = ("architectures", "tie_word_embeddings", "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def wants_own_form(family: str, config: PreTrainedConfig) -> str | None:
+    """The server that reads this model only in a form that others are better without, if there is one."""
+    if family in _MLX_NAMES:
+        return "mlx"
+    return "llama.cpp" if family == "falcon_h1" and config.tie_word_embeddings else None
+
+
+def untie_for_llama_cpp(model: PreTrainedModel) -> None:
+    """Give Falcon-H1 a head of its own. The converter folds one multiplier into the head and another into the table."""
+    if wants_own_form(model.config.model_type, model.config) == "llama.cpp":
+        model.config.tie_word_embeddings = False
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+
+
+def name_for_mlx(config: Fields) -> None:
+    """Edit a config.json, so that it describes a multimodal model of which only the text model is stored."""
+    if name := _MLX_NAMES.get(config["model_type"]):
+        text = dict(config)
+        config.clear()
+        config.update({field: text[field] for field in _OF_THE_WHOLE if field in text})
+        config.update(model_type=name, text_config=text)
+
+
+def fold_attention_factor(config: PreTrainedConfig, weights: Weights) -> None:
+    """Give Phi-3 the attention factor that servers derive from its two lengths, and put the rest into its queries.
+
+    The factor multiplies the rotated features of both queries and keys, so the queries alone take its square.
+    """
+    rope = config.rope_parameters
+    if config.model_type != "phi3" or rope["rope_type"] != "longrope":
+        return
+    _, trained = ROPE_INIT_FUNCTIONS["longrope"](config)
+    config.rope_parameters = {name: value for name, value in rope.items() if name not in ("factor", "attention_factor")}
+    frequencies, derived = ROPE_INIT_FUNCTIONS["longrope"](config)
+    if trained == derived:
+        return
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    for name in [name for name in weights if name.endswith("qkv_proj.weight")]:
+        heads = weights[name].unflatten(0, (-1, head_size)).clone()  # the queries' heads come first
+        heads[: config.num_attention_heads, : 2 * len(frequencies)] *= (trained / derived) ** 2
+        weights[name] = heads.flatten(0, 1)
