@@ -1,0 +1,1 @@
+"""Checks that a server runs the model that was trained."""
