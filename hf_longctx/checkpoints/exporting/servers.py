@@ -12,7 +12,8 @@ from hf_longctx.checkpoints.exporting.export import stock_config
 from hf_longctx.checkpoints.families.family import attention_period
 from hf_longctx.messages import InputError, check_known
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.stock.config import SLIDING
+from hf_longctx.models.extension import original_fields
+from hf_longctx.models.stock.config import SLIDING, full_attention_rope
 
 Server = Literal["llama.cpp", "vllm", "sglang", "mlx"]
 SERVERS: tuple[str, ...] = get_args(Server)
@@ -81,7 +82,9 @@ def served_methods(config: BackboneConfig) -> list[str]:
     """The ways of extending this model that llama.cpp, vLLM and MLX all apply, or else that most of them apply."""
     try:
         family = _family(config)
-    except InputError:  # no server takes this model at all
+    except InputError:  # it has no stock form
+        family = None
+    if family is None or not config.uses_rope:
         return list(_FIXED_METHODS)
     cells = [_applied(server, family) for server in ("llama.cpp", "vllm", "mlx")]
     known = [cell for cell in cells if cell is not None] or [_SCALED]
@@ -112,8 +115,8 @@ def check_served(config: BackboneConfig, server: str) -> None:
     others = [name for name in SERVERS if readings(config, name)[name] == RUNS]
     way = f"Serve it with {' or '.join([*others, 'transformers serve'])}"
     applied = _applied(server, _family(config)) or _NOTHING
-    methods = [method for method in _FIXED_METHODS if _needs_of(method, config) <= applied]
-    if methods and _shape_needs(config) <= applied:
+    is_owed_to_rope = config.uses_rope and _shape_needs(config) <= applied
+    if is_owed_to_rope and (methods := [name for name in _FIXED_METHODS if _needs_of(name, config) <= applied]):
         way += f", or extend the original model with --method {' or '.join(methods)}"
     raise InputError(f"{server} {fault}, so it would not run this model. {way}.")
 
@@ -141,7 +144,9 @@ def _fault(server: str, config: BackboneConfig) -> str | None:
 def _needs_of(method: str, config: BackboneConfig) -> set[str]:
     """What a method with its default parameters needs of a server."""
     if method in ("abf", "ntk"):
-        return {"base", "two bases"} if SLIDING in config.rope_parameters else {"base"}
+        was_yarn = full_attention_rope(original_fields(config)["rope_parameters"])["rope_type"] == "yarn"
+        needs = {"base": True, "two bases": SLIDING in config.rope_parameters, "ramp": was_yarn}  # the ramp moves too
+        return {feature for feature, is_needed in needs.items() if is_needed}
     if config.model_type == "phi3":  # its config takes YaRN as a divisor for each pair, and no other scaling
         return {"longrope"} if method == "yarn" else {"no such method"}
     return {method}

@@ -21,8 +21,7 @@ from hf_longctx.checkpoints.families import (
 )
 from hf_longctx.checkpoints.families.family import Family, Fields, require
 from hf_longctx.messages import UnsupportedError
-from hf_longctx.models.auto import CONFIGS
-from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.config import CONFIGS, BackboneConfig
 
 # The families of stock transformers, by `model_type`. A new model is exported to the first one that fits.
 FAMILIES = {

@@ -15,6 +15,7 @@ from hf_longctx.cli.common import JsonFlag, ModelArgument
 from hf_longctx.cli.evaluation import run as eval_run
 from hf_longctx.cli.evaluation.qa import qa, show_qa
 from hf_longctx.cli.evaluation.run import NOT_PASSED, EvalRun, measuring, show
+from hf_longctx.cli.evaluation.served import served
 from hf_longctx.data.corpus import texts_of
 from hf_longctx.data.reading.sources import as_source
 from hf_longctx.evaluation.decay import rope_decay
@@ -182,7 +183,7 @@ def decay(
 
 
 _MEASURES = map(measuring, (recall, verdict, perplexity, retrieval, longbench))
-COMMANDS = (*_MEASURES, measuring(qa, show_qa), score, compare, decay)
+COMMANDS = (*_MEASURES, measuring(qa, show_qa), served, score, compare, decay)
 
 
 def _show_each(found: dict[str, list[Report]]) -> None:
