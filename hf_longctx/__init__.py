@@ -3,14 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hf_longctx import ops
+from hf_longctx import integrations, ops
 from hf_longctx.checkpoints.exporting.export import to_stock
 from hf_longctx.checkpoints.load import from_checkpoint
 from hf_longctx.data.collate import PackingCollator
 from hf_longctx.data.corpus import load_documents
 from hf_longctx.data.pack import pack_dataset
 from hf_longctx.messages import InputError
-from hf_longctx.models import auto
 from hf_longctx.models.backbone import LongCtxHybridModel, LongCtxModel
 from hf_longctx.models.causal_lm import LongCtxForCausalLM, LongCtxHybridForCausalLM
 from hf_longctx.models.classifier import LongCtxForSequenceClassification, LongCtxHybridForSequenceClassification
@@ -63,7 +62,7 @@ _ON_FIRST_USE = {
     "window_layers": "training.windowing.choose",
 }
 
-auto.register()
+integrations.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -41,9 +41,14 @@ def test_guessing_the_next_word_is_no_recall():
 
 
 def test_it_reads_more_rows_while_the_outcome_is_open():
-    report = verdict(Solver(), Solver(6900), samples=7)
+    class Uneven(Solver):
+        def ask(self, text, queries):
+            self.reach = 5500 if sum(text) % 2 else 9000
+            return super().ask(text, queries)
+
+    report = verdict(Solver(), Uneven(), samples=7)
     assert (report["outcome"], report["samples"]) == ("unclear", 7) and "more than 7 rows" in report["sentence"]
-    assert report["final"]["results"] == verdict(Solver(), Solver(6900), samples=7, read_all=True)["final"]["results"]
+    assert report["final"]["results"] == verdict(Solver(), Uneven(), samples=7, read_all=True)["final"]["results"]
 
 
 def test_the_generated_kinds_do_not_make_up_for_the_user_s_questions():
@@ -88,6 +93,5 @@ def simulated(kept, rng):
 def test_in_simulation_half_is_seldom_called_worked_and_equal_seldom_failed():
     rng = random.Random(0)
     half, equal = (Counter(simulated(kept, rng) for _ in range(200)) for kept in (0.5, 1))
-    print(half, equal)
     assert half["worked"] <= 10 and equal["failed"] <= 10
     assert half["failed"] >= 150  # and it is not always unclear

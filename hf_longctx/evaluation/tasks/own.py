@@ -136,11 +136,12 @@ def _row(
         else:
             text += passage.ids
             breaks.append(len(text))
-    row = Row(padding + text, breaks=[len(text) - place for place in breaks], spread=len(text) or None)
-    for number, (passage, place) in enumerate(places.items()):
-        depth = place / len(text) if text else number / len(places)
-        row.sources.append(Source(passage.ids, depth))
-        row.asked += [Asked(OWN, depth, OwnQuestion(i.question, "", i.answers, [])) for i in chosen.get(passage, [])]
+    row = Row(padding + text, breaks=[len(text) - place for place in breaks], spread=len(text))
+    row.sources = [Source(passage.ids, place / max(len(text), 1)) for passage, place in places.items()]
+    begins = [0, *itertools.accumulate(len(passage.ids) for passage in stretch)]
+    for passage, begin in zip(stretch, begins):
+        questions = [OwnQuestion(item.question, "", item.answers, []) for item in chosen.get(passage, [])]
+        row.asked += [Asked(OWN, begin / begins[-1], question) for question in questions]
     examples = shown.items[:_EXAMPLES] if shown else []
     row.examples = "\n\n".join(f"Question: {item.question}\nAnswer: {item.answers[0]}" for item in examples)
     return row
