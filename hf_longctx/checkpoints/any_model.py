@@ -23,8 +23,11 @@ def load_any(
         return from_checkpoint(source, revision=revision, **options)
     except UnsupportedError:
         logger.info(f"{source} has no form in hf_longctx, so it runs in stock transformers.")
-    base = adapter.base_of(source, {"revision": revision})
-    options |= {"revision": None if base else revision, "trust_remote_code": trust_remote_code}
+    hub = {"revision": revision}
+    base = adapter.base_of(source, hub)
+    if base and adapter.base_of(base, adapter.base_options(source, hub)):
+        raise InputError(f"Stock transformers cannot put {source} on the adapter {base}. Save that one merged.")
+    options |= (adapter.base_options(source, hub) if base else hub) | {"trust_remote_code": trust_remote_code}
     try:
         model = load_complete(AutoModelForCausalLM, base or source, **options)
     except InputError:
@@ -32,7 +35,7 @@ def load_any(
     except ValueError as error:
         cause = "it needs --trust-remote-code." if "trust_remote_code" in str(error) else str(error).splitlines()[0]
         raise InputError(f"Cannot load {source} as a causal language model: {cause}") from error
-    return adapter.attach(model, source, {"revision": revision}) if base else model
+    return adapter.attach(model, source, hub) if base else model
 
 
 def revision_of(source: str, revision: str | None = None) -> str:
@@ -47,4 +50,4 @@ def revision_of(source: str, revision: str | None = None) -> str:
         own = f"sha256:{digest.hexdigest()[:16]}"
     else:  # the cache keeps each commit in a folder of its name
         own = Path(str(files.find(source, "adapter_config.json" if base else "config.json", hub))).parent.name
-    return f"{own} on {revision_of(base)}" if base else own
+    return f"{own} on {revision_of(base, **adapter.base_options(source, hub))}" if base else own

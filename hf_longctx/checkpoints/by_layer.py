@@ -16,7 +16,7 @@ from hf_longctx.checkpoints import files
 from hf_longctx.checkpoints.adapters import adapter
 from hf_longctx.checkpoints.families.family import Family
 from hf_longctx.checkpoints.history import history_of
-from hf_longctx.checkpoints.load import from_checkpoint, our_weights, read_config
+from hf_longctx.checkpoints.load import from_checkpoint, open_as_base, our_weights, read_config
 from hf_longctx.checkpoints.quantised import four_bits, keep_trainable, packed
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
@@ -64,9 +64,12 @@ def open_unread(source: str, dtype: str) -> PreTrainedModel:
 
 
 def open_in_4_bits(source: str, dtype: str, device: torch.device) -> PreTrainedModel:
-    """`from_checkpoint` with `load_in_4bit`, but the host holds the plain weights of only one layer at a time."""
+    """`from_checkpoint` with `load_in_4bit`, but the host holds the plain weights of only one layer at a time.
+
+    A stock class is read whole. So is an adapter's folder, which is merged first.
+    """
     if not isinstance(read_config(source)[1], BackboneConfig) or adapter.base_of(source, {}):
-        return from_checkpoint(source, dtype=dtype, device_map=device, load_in_4bit=True)
+        return open_as_base(source, dtype=dtype, device_map=device, load_in_4bit=True)
     plain, weights = open_unread(source, dtype), Weights()
     settings, options = four_bits(plain.dtype), {"dtype": plain.dtype, "device_map": device}
     for layer, own in weights_by_layer(plain):
@@ -133,8 +136,11 @@ def weights_by_layer(model: nn.Module) -> Iterator[tuple[nn.Module | None, Weigh
 
 
 def merged_by_layer(adapted: PreTrainedModel) -> tuple[PreTrainedModel, Iterator[Weights]]:
-    """Take the LoRA off a model. Return the model, and its merged weights, which it lets go of a layer at a time."""
-    adapted = adapter.ready_to_merge(adapted)
+    """Take the LoRA off a model. Return the model, and its merged weights in float32, a layer at a time.
+
+    The model lets go of each layer's weights when the next are asked for.
+    """
+    adapted = adapter.separate_weights(adapted)
     updates = {layer: _lora_layers(layer) for layer in layers_of(adapted).values()}
     inside = {update for found in updates.values() for update in found}
     outside = [update for update in _lora_layers(adapted) if update not in inside]
@@ -148,6 +154,9 @@ def merged_by_layer(adapted: PreTrainedModel) -> tuple[PreTrainedModel, Iterator
         for layer, weights in weights_by_layer(model):
             if layer is not None:
                 read_layer(layer)
+            for tensor in weights.values():
+                if tensor.is_floating_point() and tensor.itemsize < 4:  # or a small update would round away
+                    tensor.data = tensor.data.float()
             for update in outside if layer is None else updates[layer]:
                 update.merge()
             yield {name: tensor.detach() for name, tensor in weights.items()}
@@ -163,8 +172,9 @@ def _lora_layers(module: nn.Module) -> list[PreTrainedModel]:
 
 def save_by_layer(model: nn.Module, layers: Iterable[Weights], folder: Path, save: Callable[[Weights], object]) -> None:
     """Write the weights as they come, in several files. `save` is the model's usual way of saving to `folder`."""
-    total = sum(parameter.numel() * parameter.itemsize for parameter in model.parameters())
-    size, parts, waiting = min(max(total // 16, SMALLEST_FILE), LARGEST_FILE), list[Path](), Weights()
+    whole = sum(parameter.numel() * parameter.itemsize for parameter in model.parameters())
+    size = min(max(whole // 16, SMALLEST_FILE), LARGEST_FILE)
+    parts, waiting, total = list[Path](), Weights(), 0
 
     def write() -> None:
         save(dict(waiting))
@@ -174,6 +184,7 @@ def save_by_layer(model: nn.Module, layers: Iterable[Weights], folder: Path, sav
 
     for weights in layers:
         waiting |= weights
+        total += sum(tensor.nbytes for tensor in weights.values())
         del weights
         if sum(tensor.nbytes for tensor in waiting.values()) >= size:
             write()

@@ -46,6 +46,10 @@ def stored_bits(config: PreTrainedConfig | Fields) -> int | None:
     return next((bits for bits in (4, 8) if is_theirs and stated.get(f"load_in_{bits}bit")), None)
 
 
+def is_quantised(model: nn.Module) -> bool:
+    return getattr(model, "quantization_method", None) == "bitsandbytes"
+
+
 def unquantised(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy of the config, for the same model with plain weights."""
     plain = deepcopy(config)

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_longctx as lc
@@ -89,11 +89,11 @@ def test_peft_puts_an_adapter_with_stock_names_on_a_converted_copy(tmp_path):
 
 
 def test_an_adapter_with_our_names_on_a_stock_base_still_opens(tmp_path):
-    """Earlier releases saved every adapter as peft alone does."""
     base = saved(tmp_path / "base")
     model = as_if_trained(lc.add_lora(opened(base), 2, also_train=["norms"]))
     model.save_pretrained(tmp_path / "adapter")
-    peft.PeftModel.save_pretrained(model, tmp_path / "adapter", save_embedding_layers=False)
+    ours = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    save_file({name: t.clone() for name, t in ours.items()}, tmp_path / "adapter" / "adapter_model.safetensors")
     assert ".mixer." in " ".join(load_file(tmp_path / "adapter" / "adapter_model.safetensors"))
     again = lc.add_lora(opened(base), 2, also_train=["norms"])
     again.load_adapter(tmp_path / "adapter", "default")

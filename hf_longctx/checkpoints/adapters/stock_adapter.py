@@ -19,12 +19,14 @@ from hf_longctx.checkpoints.families import FAMILIES, reads
 from hf_longctx.checkpoints.families.family import Fields
 from hf_longctx.hub.folder import read_json
 from hf_longctx.messages import InputError, say_once
-from hf_longctx.outputs.whole import write_json
+from hf_longctx.models.decoder import Decoder
+from hf_longctx.outputs.whole import whole_file, write_json
 
 if TYPE_CHECKING:
     from peft import PeftModel
     from peft.tuners.lora import LoraLayer
 
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of each key in peft's files
 _INSIDE_PEFT = re.compile(r"\.(base_layer|original_module|modules_to_save|lora_\w+)\b")
 _NOT_REWRITTEN = ("use_dora", "lora_bias", "exclude_modules", "trainable_token_indices")
@@ -52,20 +54,21 @@ def key_mapping(model: PreTrainedModel) -> dict[str, str]:
     return {rf"^{old}\.": f"{new}." for old, new in (shared | single).items()}
 
 
-def write_stock_form(adapted: "PeftModel", folder: Path, keep_ours: bool) -> None:
+def write_stock_form(adapted: "PeftModel | PreTrainedModel", folder: Path, keep_ours: bool) -> None:
     """Rewrite the adapter that peft has just saved in `folder`. With `keep_ours`, no weight of ours is removed."""
-    path, model = folder / "adapter_model.safetensors", adapted.get_base_model()
+    path, model = folder / WEIGHTS, Decoder(adapted).unwrapped
     if not path.is_file() or not (modules := stock_modules(model)):
         return
-    config = read_json(folder / "adapter_config.json")
+    config = read_json(folder / CONFIG)
     if _is_not_stock(config["base_model_name_or_path"]):
         return
     without_lora = FAMILIES[model.config.source_family].without_lora
-    if obstacle := _obstacle(config, [module for name, module in model.named_modules() if _leaf(name) in without_lora]):
+    to_merge = [module for name, module in model.named_modules() if _leaf(name) in without_lora]
+    weights, stock = load_file(path), dict[str, Tensor]()
+    if obstacle := _obstacle(config, to_merge) or _unplaced(weights, modules):
         say_once(f"This adapter will work on hf_longctx's model, but not on the stock one, because {obstacle}.")
         return
 
-    weights, stock = load_file(path), dict[str, Tensor]()
     targets, saved = set(config["target_modules"]), set(config["modules_to_save"] or ())
     if model.config.num_experts:  # on a stock model, peft takes a bare "up_proj" for the experts' matrices too
         bare = targets & {"gate_proj", "up_proj", "down_proj"}
@@ -90,10 +93,10 @@ def write_stock_form(adapted: "PeftModel", folder: Path, keep_ours: bool) -> Non
         if hasattr(layers[0], "modules_to_save") and _leaf(theirs) not in saved and theirs != ours[0]:
             saved.add(theirs)
         stock |= {f"{PREFIX}{theirs}.{key}": tensor.clone() for key, tensor in tensors.items()}
-    save_file(weights | stock, part := path.with_suffix(".part"), {"format": "pt"})
-    part.replace(path)
+    with whole_file(path) as new:
+        save_file(weights | stock, new, {"format": "pt"})
     config |= {"target_modules": sorted(targets), "modules_to_save": sorted(saved) or None}
-    write_json(folder / "adapter_config.json", config)
+    write_json(folder / CONFIG, config)
 
 
 def _is_not_stock(base: str | None) -> bool:
@@ -117,6 +120,13 @@ def _obstacle(config: Fields, to_merge: list[nn.Module]) -> str | None:
     if any(type(layer.weight) is not nn.Parameter for layer in to_merge if hasattr(layer, "lora_A")):
         return "it adapts a Mamba layer's dt_proj or out_proj that is quantised or sharded"
     return None
+
+
+def _unplaced(weights: dict[str, Tensor], modules: dict[str, list[str]]) -> str | None:
+    """Name a whole weight that the stock model keeps in another form, if the adapter holds one."""
+    renamed = tuple(f"{PREFIX}{ours[0]}." for ours in modules.values() if len(ours) == 1)
+    others = [key.removeprefix(PREFIX) for key in weights if ".lora_" not in key and not key.startswith(renamed)]
+    return f"it holds the whole of {others[0]}" if others else None
 
 
 def _fused(layers: list["LoraLayer"], parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import hf_longctx as lc
-from tests.checkpoints.record_original import CONFIGS, RECORD
+from tests.checkpoints.original.record_original import CONFIGS, RECORD
 from tests.helpers import close, logits
 
 

@@ -1,6 +1,6 @@
 """Writes `original.safetensors`: small random models of the mamba_ssm package, and its own logits for them.
 
-    PYTHONPATH=UNPACKED_MAMBA_SSM_SOURCE python -m tests.checkpoints.record_original
+    PYTHONPATH=UNPACKED_MAMBA_SSM_SOURCE python -m tests.checkpoints.original.record_original
 
 It needs einops, and no GPU: each kernel is replaced by the reference function that mamba_ssm ships beside it.
 mamba_ssm takes its rotary embedding from flash-attn, for which GPT-NeoX's stands in. Recorded with 2.3.2.post1.
