@@ -13,8 +13,8 @@ class LocalWriter:
     def __init__(self, reader: Reader) -> None:
         self.reader, self.name = reader, reader.name
 
-    def reply(self, said: list[str]) -> str:
+    def reply(self, said: list[str]) -> str | None:
         try:
-            return self.reader.complete(self.reader.encoder.chat_prompt(said), MOST_TOKENS)
+            return self.reader.reply(self.reader.encoder.chat_prompt(said), MOST_TOKENS)
         except UnreadError as error:
             raise InputError(f"{self.name} cannot write questions. {error}") from None

@@ -159,6 +159,11 @@ def test_texts_are_not_glued(record):
         recognise(record, {})
 
 
+def test_tokens_with_a_masked_prompt_count_as_a_chat():
+    records = [{"input_ids": [5, 6, 7], "labels": labels} for labels in ([-100, -100, 7], [-100, 6, 7])]
+    assert list(lc.load_documents(records, tokenizer())["is_chat"]) == [True, False]
+
+
 def test_a_nested_field(caplog):
     assert documents([{"Page": {"body": "x"}}], columns={"text": "page.body"}) == ["x<end>"] and not caplog.text
 

@@ -221,17 +221,17 @@ def test_no_variable_of_the_openai_library_reaches_the_server(server, cli, monke
 
 
 def test_a_local_writer(docs, cli, monkeypatch):
-    """A random model writes nothing of use, so the second run scripts what it generates."""
+    """A random model does not end its reply within four tokens, so the second run scripts what it generates."""
     line = f"{FORM} --writer llama --count 1 --output out.jsonl"
     monkeypatch.setattr("hf_longctx.inference.writer.MOST_TOKENS", 4)
-    assert "No question was good enough" in cli(line, fails=True)
+    assert "Replies were cut off" in cli(line, fails=True)
     assert len(Path("out.jsonl.replies").read_text().strip().splitlines()) >= 5
 
-    def complete(reader, prompt, most):
+    def reply(reader, prompt, most):
         passage = reader.encoder.tokenizer.decode(prompt).rpartition("[user]")[2]
         return honest(passage)[1]["choices"][0]["message"]["content"]
 
-    monkeypatch.setattr(Reader, "complete", complete)
+    monkeypatch.setattr(Reader, "reply", reply)
     cli(line)
     assert [record["model_written"]["writer"] for record in records("out.jsonl")] == ["llama"]
 
