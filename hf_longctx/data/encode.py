@@ -194,7 +194,8 @@ class Encoder:
             return
         ids, offsets = placed_tokens(self.tokenizer, shown, control=True)
         is_control = np.isin(ids, list(self._control))
-        real = [at for at in np.flatnonzero(is_control) if self._control[ids[at]] in text[slice(*offsets[at])]]
+        places: list[int] = np.flatnonzero(is_control).tolist()
+        real = [at for at in places if self._control[ids[at]] in text[slice(*offsets[at])]]
         for before, after in itertools.pairwise([-1, *real, len(ids)]):
             stretch = slice(before + 1, after)
             if is_control[stretch].any():

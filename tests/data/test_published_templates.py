@@ -88,6 +88,8 @@ RESULT = {"type": "tool_result", "tool_use_id": "ferry0000", "content": [text("n
     ("typed", "plain"),
     [([turn(role, [text("a"), text("b")])], [turn(role, "ab")]) for role in ("system", "user", "assistant", "tool")]
     + [
+        ([turn("tool", [text("a") | {"page": 2}])], [turn("tool", '[{"type": "text", "text": "a", "page": 2}]')]),
+        ([turn("tool", {"type": "video", "id": 2})], [turn("tool", '{"type": "video", "id": 2}')]),
         ([turn("tool", text("a"))], [turn("tool", "a")]),
         ([turn("tool", [{"type": "boat"}, {"text": "a"}])], [turn("tool", '[{"type": "boat"}, {"text": "a"}]')]),
         ([turn("assistant", [{"type": "reasoning", "value": "Calm."}, text("Yes.")])], THOUGHT),

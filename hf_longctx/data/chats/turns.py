@@ -51,7 +51,9 @@ _PARTS = {
     **dict.fromkeys(("tool_result", "function_call_output"), "result"),
     **dict.fromkeys(("image", "image_url", "input_image", "audio", "input_audio", "video"), "media"),
 }
-_TEXT_OF_PART = ("text", "value", "content", "refusal", "output", *_REASONING)
+_TEXT_KEYS = ("text", "value", "content", "refusal")
+_MEDIA_KEYS = {"data", "source", "image", "image_url", "input_audio"}
+_SIDE_KEYS = {"type", "annotations", "citations", "cache_control", "_meta"}  # of a part of text, beside its text
 
 
 def fields_of(record: object, what: str) -> JsonObject:
@@ -95,7 +97,7 @@ def whole_characters(text: str) -> str:
 
 
 def _text_of_part(part: JsonObject) -> object:
-    return _held_by(part) if _kind_of(part) == "text" else None
+    return _held_by(part, _TEXT_KEYS) if _kind_of(part) == "text" else None
 
 
 def _kind_of(part: object) -> str | None:
@@ -105,8 +107,15 @@ def _kind_of(part: object) -> str | None:
     return "reasoning" if part.get("thought") is True else _PARTS.get(str(part.get("type", "text")))
 
 
-def _held_by(part: JsonObject, default: object = None) -> object:
-    return next((part[key] for key in _TEXT_OF_PART if part.get(key) is not None), default)
+def _held_by(part: JsonObject, keys: tuple[str, ...], default: object = None) -> object:
+    return next((part[key] for key in keys if part.get(key) is not None), default)
+
+
+def _as_parts(content: object) -> list[Any]:
+    """Return the parts of a turn's content. A single object is a part only if it has a type."""
+    if isinstance(content, dict) and "type" in content:
+        return [content]
+    return content if isinstance(content, list) else []
 
 
 def holds_turns(cell: str) -> bool:
@@ -168,20 +177,22 @@ def _function(tool: JsonObject) -> JsonObject:
 def _with_parts_sorted(fields: JsonObject, number: int) -> list[JsonObject]:
     """Move a turn's parts of reasoning and calls into its fields. Parts with tool results become turns before it."""
     content = next((fields[name] for name in _CONTENT if name in fields), None)
-    parts = content if isinstance(content, list) else [content]
+    parts = _as_parts(content)
     if _ROLES.get(_role_of(fields)) == "tool" or _role_of(fields) == "function_call" or not any(map(_kind_of, parts)):
         return [fields | {"content": content}]
     thoughts, calls, results = ([p for p in parts if _kind_of(p) == kind] for kind in ("reasoning", "call", "result"))
     rest = [part for part in parts if _kind_of(part) not in ("reasoning", "call", "result")]
     turn = fields | {"content": rest}
-    if reasoning := "".join(as_text(_held_by(part, ""), f"the reasoning in turn {number}") for part in thoughts):
+    thought = (as_text(_held_by(part, _TEXT_KEYS + _REASONING, ""), f"turn {number}") for part in thoughts)
+    if reasoning := "".join(thought):
         turn[_REASONING[0]] = reasoning
     if calls:
         turn["tool_calls"] = [call for part in calls for call in as_list(part.get("value", part), "a tool call")]
     before: list[JsonObject] = []
     for part in results:
         ids = [part[key] for key in ("tool_use_id", "tool_call_id", "call_id") if key in part]
-        before.append({"role": "tool", "content": _held_by(part, "")} | ({"tool_call_id": ids[0]} if ids else {}))
+        result = {"role": "tool", "content": _held_by(part, (*_TEXT_KEYS, "output"), "")}
+        before.append(result | ({"tool_call_id": ids[0]} if ids else {}))
     return [*before, turn] if rest or calls or not results else before
 
 
@@ -191,12 +202,20 @@ def _role_of(fields: JsonObject) -> str:
 
 def _tool_result(content: object, what: str) -> str:
     """Return a result as text. Typed parts are read as in any turn, and any other value is written as JSON."""
-    parts = content if isinstance(content, list) else [content]
-    is_typed = all(_kind_of(part) and "type" in part for part in parts)
-    if is_typed and any(_kind_of(part) == "media" or _held_by(part) is not None for part in parts):
-        texts = (_tool_result(_held_by(p, ""), what) if _kind_of(p) == "result" else as_text([p], what) for p in parts)
-        return "".join(texts)
+    parts = _as_parts(content)
+    if parts and all(map(_is_a_typed_part, parts)):
+        return as_text(parts, what)
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _is_a_typed_part(value: object) -> bool:
+    """Tell a message's part from a tool's own data, which may also have a field named type."""
+    if not isinstance(value, dict) or "type" not in value:
+        return False
+    keys = {key for key in value if value[key] is not None} - _SIDE_KEYS
+    if _kind_of(value) == "media":
+        return bool(keys & _MEDIA_KEYS)
+    return _kind_of(value) == "text" and len(keys) == 1 and keys <= set(_TEXT_KEYS)
 
 
 def _turn(fields: JsonObject, number: int) -> Turn:

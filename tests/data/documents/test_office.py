@@ -86,15 +86,18 @@ def test_clauses_have_the_numbers_that_word_shows():
         settings = setting("start", 1) + setting("numFmt", style) + setting("lvlText", pattern)
         return f'<w:lvl w:ilvl="{number}">{settings}</w:lvl>'
 
-    def clause(number, text):
-        return paragraph(text, settings=f"<w:numPr>{setting('ilvl', number)}{setting('numId', 1)}</w:numPr>")
+    def clause(number, text, look=""):
+        place = setting("ilvl", number) + setting("numId", 1)
+        return paragraph(run(text, look), settings=f"<w:numPr>{place}</w:numPr><w:rPr>{look}</w:rPr>")
 
     levels = level(0, "decimal", "%1.") + level(1, "decimal", "%1.%2") + level(2, "lowerLetter", "(%3)")
     numbering = f'<w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum>'
     numbering += f'<w:num w:numId="1">{setting("abstractNumId", 0)}</w:num>'
     body = clause(0, "Rent"), paragraph("Monthly."), clause(0, "Pets"), clause(1, "Birds"), clause(2, "Owls")
     wanted = ["1. Rent", "Monthly.", "2. Pets", "2.1 Birds", "(a) Owls", "3. Term"]
-    assert word(*body, clause(0, "Term"), numbering=numbering).split("\n\n") == wanted
+    assert (
+        word(*body, clause(0, "secret", "<w:vanish/>"), clause(0, "Term"), numbering=numbering).split("\n\n") == wanted
+    )
 
 
 def test_cells_beside_merged_ones_keep_their_columns():

@@ -74,8 +74,9 @@ def test_a_book_is_read_in_the_order_of_its_spine():
     assert shown(book(chapter), ".epub") == "# Café\n\n10^6\nboats"
     with pytest.raises(InputError, match="DRM"):
         shown(book(chapter, encryption='<e><CipherReference URI="text/a%20.xhtml"/></e>'), ".epub")
-    with pytest.raises(InputError, match=r"not a whole \.epub"):
-        shown(book(chapter)[:200], ".epub")
+    for damaged in (book(chapter)[:200], book(chapter)[5:]):
+        with pytest.raises(InputError, match=r"not a whole \.epub"):
+            shown(damaged, ".epub")
 
 
 @needs_extra

@@ -12,6 +12,7 @@ from hf_longctx.messages import InputError
 
 _OFFICE_CONTAINER = bytes.fromhex("d0cf11e0")  # how an encrypted Office file begins, and the older .doc and .ppt
 _TEXT_PARTS = (".xml", ".rels", ".xhtml", ".html", ".htm", ".css", ".opf")
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotImplementedError, etree.XMLSyntaxError)
 _MOST_UNPACKED = 128 << 20
 
 
@@ -28,7 +29,9 @@ def opened(content: bytes, kind: str) -> Iterator[zipfile.ZipFile]:
             if sum(part.file_size for part in parts if is_text(part.filename)) > _MOST_UNPACKED:
                 raise InputError(f"its text unpacks to more than the limit of {_MOST_UNPACKED >> 20} MiB.")
             yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, etree.XMLSyntaxError) as error:
+    except InputError:
+        raise
+    except _DAMAGE as error:
         raise InputError(f"not a whole {kind} file ({str(error).strip()[:200]}).") from None
 
 

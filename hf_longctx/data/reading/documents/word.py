@@ -44,6 +44,9 @@ class Styles:
                 return value
         return None
 
+    def hides(self, run: Element) -> bool:
+        return self.setting(run, "vanish") not in (None, *_OFF)
+
     def _holders(self, run: Element) -> Iterator[Element]:
         yield run
         paragraph = next(run.iterancestors("{*}p"), run)
@@ -59,7 +62,7 @@ def _mend(story: Element, styles: Styles) -> None:
     namespace = etree.QName(story).namespace
     run_tag, text_tag = f"{{{namespace}}}r", f"{{{namespace}}}t"  # a formula's runs have another namespace
     for run in reversed(list(story.iter(run_tag))):  # inner ones first
-        if styles.setting(run, "vanish") not in (None, *_OFF):
+        if styles.hides(run):
             run[:] = [part for part in run if etree.QName(part).localname in ("fldChar", "instrText")]
             continue
         position = styles.setting(run, "vertAlign")
@@ -75,6 +78,10 @@ def _mend(story: Element, styles: Styles) -> None:
                 part.addprevious(written)
             else:
                 run.replace(part, written)
+    for mark in story.findall(".//{*}p/{*}pPr"):  # a paragraph that is hidden whole has no number either
+        paragraph = mark.getparent()
+        if styles.hides(mark) and paragraph.find(".//{*}t") is None and paragraph.find(".//{*}fldChar") is None:
+            paragraph.getparent().remove(paragraph)
 
 
 def _drawn_text(part: Element) -> str | None:
