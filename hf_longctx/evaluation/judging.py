@@ -118,7 +118,7 @@ def sentence(judgement: Judgement, own: int, new: int, rows: int, advice: str) -
         return "There is no telling whether the extension worked: the original can do none of the tasks."
     if outcome == "unclear":
         return f"It is unclear whether the extension worked: {found}; more than {rows} rows may tell."
-    return f"The extension worked: {found}, and it reads short text as well as it must."
+    return f"The extension worked: {found}; short text holds up too."
 
 
 def in_percent(estimate: Estimate, signed: bool = False) -> str:

@@ -58,11 +58,9 @@ def own_rows(
     while len(rows) < count and (waiting := [p for p in passages if p.asked < len(p.items)]):
         anchor = rng.choice(waiting)
         earlier, stretch = _stretch_around(anchor, passages, max(lengths), rng)
-        others = [passage for passage in stretch if passage in waiting and passage is not anchor]
-        rng.shuffle(others)
         shown = None if chat else _for_examples(stretch, anchor)
         chosen: dict[Passage, list[Item]] = {}
-        for passage in (anchor, *(other for other in others if other is not shown)):
+        for passage in (other for other in _by_nearness(stretch, anchor) if other is not shown):
             taken = passage.items[passage.asked :][: most - sum(map(len, chosen.values()))]
             if (
                 taken
@@ -114,6 +112,17 @@ def _stretch_around(
 def _filling(passages: list[Passage], room: int) -> list[Passage]:
     totals = itertools.accumulate(len(passage.ids) for passage in passages)
     return passages[: sum(total <= room for total in totals)]
+
+
+def _by_nearness(stretch: list[Passage], anchor: Passage) -> list[Passage]:
+    """Order the passages by their distance from the anchor, or from the place half a row away.
+
+    A row thus asks about two depths, and when it is cut short it still has two whole runs of text.
+    """
+    first = stretch.index(anchor)
+    second = (first + len(stretch) // 2) % len(stretch)
+    places = sorted(range(len(stretch)), key=lambda at: (min(abs(at - first), abs(at - second)), at != first))
+    return [stretch[at] for at in places]
 
 
 def _for_examples(stretch: list[Passage], anchor: Passage) -> Passage | None:
