@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_longctx as lc
 from benchmarks.measure import Work
-from hf_longctx.layers.linears import project
+from hf_longctx.ops.linear import project
 
 # The layers of Mamba-130m, Mamba2-130m and SmolLM2-135M, a hybrid of the last two kinds, and Qwen3.5-0.8B's
 # Gated DeltaNet layers with next to no MLP.

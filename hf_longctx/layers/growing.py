@@ -1,11 +1,10 @@
 """Appends to cached keys or values without copying them, by keeping room behind them.
 
-Only that room is ever written, and only once, so no tensor that was handed out changes. A cache that was copied,
-cropped or reordered holds other tensors, which get room of their own on their next step.
+Only that room is ever written, and only once, so no tensor that was handed out changes. A cache that was cropped
+or reordered holds other tensors, which get room of their own on their next step.
 """
 
 import math
-import weakref
 
 import torch
 from torch import Tensor
@@ -14,9 +13,7 @@ from hf_longctx.ops.cpu import arrays
 
 BLOCK = 256  # tokens of room. A cache that is shorter than this is quicker to copy.
 HUGE = 1 << 22  # bytes, from which NumPy asks for huge pages
-
-# By the id of each tensor that has room: the longer one that it begins, and what removes the entry with it.
-_buffers: dict[int, tuple[Tensor, weakref.ref]] = {}
+_ROOM = "room"  # the attribute in which a tensor holds the longer one that it begins
 
 
 def append(old: Tensor, new: Tensor) -> Tensor:
@@ -26,15 +23,14 @@ def append(old: Tensor, new: Tensor) -> Tensor:
     (batch, heads, cached, width), total = old.shape, old.shape[2] + new.shape[2]
     if not new.shape[2] < BLOCK <= cached:
         return torch.cat([old, new], 2)
-    buffer = _buffers.pop(id(old), [None])[0]
+    buffer = vars(old).pop(_ROOM, None)  # whoever appends first takes it
     if buffer is None or buffer.shape[2] < total or buffer.is_inference() != torch.is_inference_mode_enabled():
         buffer = _allocate(old, (batch, heads, cached + BLOCK, width))
         buffer.narrow(2, 0, cached).copy_(old)
     buffer.narrow(2, cached, total - cached).copy_(new)
     joined = buffer.narrow(2, 0, total)
     if total < buffer.shape[2]:
-        key = id(joined)
-        _buffers[key] = buffer, weakref.ref(joined, lambda _: _buffers.pop(key, None))
+        setattr(joined, _ROOM, buffer)
     return joined
 
 
@@ -47,4 +43,4 @@ def _allocate(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def has_room(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and id(x) in _buffers
+    return not torch.compiler.is_compiling() and hasattr(x, _ROOM)

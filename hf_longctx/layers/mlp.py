@@ -9,8 +9,8 @@ from transformers.activations import ACT2FN
 from hf_longctx.layers.contract import FeedForwardSpec, Part, scaled
 from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection
-from hf_longctx.layers.linears import project
 from hf_longctx.messages import InputError, unknown
+from hf_longctx.ops.linear import project
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from hf_longctx.layers import cpu_step
 from hf_longctx.ops.add_norm.op import add_norm
 from hf_longctx.ops.add_norm.reference import NormArgs
 from hf_longctx.ops.tensors import widen
@@ -28,16 +27,10 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None, gate: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """x is (batch, length, width). Returns the norm of `(x + residual) · silu(gate)`, and `x + residual`."""
-        weight = self.weight
-        if residual is not None and gate is None and x.dtype == torch.float32 and cpu_step.applies(x, weight):
-            x, residual = x + residual, None
-        plain = residual is None and gate is None and self.groups == 1 and not self.center
         if self.offset:
-            y, total = add_norm(NormArgs(x, widen(weight) + 1, self.bias, residual, gate, self.eps, self.groups))
-            return y.to(weight.dtype), total
-        if plain and cpu_step.applies(x, weight) and x.is_contiguous():
-            return cpu_step.kernels().norm_step(x, weight, self.eps), x
-        return add_norm(NormArgs(x, weight, self.bias, residual, gate, self.eps, self.groups, self.center))
+            y, total = add_norm(NormArgs(x, widen(self.weight) + 1, self.bias, residual, gate, self.eps, self.groups))
+            return y.to(self.weight.dtype), total
+        return add_norm(NormArgs(x, self.weight, self.bias, residual, gate, self.eps, self.groups, self.center))
 
     @torch.no_grad()
     def amplify(self, gains: Tensor) -> None:

@@ -12,7 +12,6 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
 from hf_longctx.compat import CACHE
-from hf_longctx.layers.linears import project
 from hf_longctx.messages import InputError
 from hf_longctx.models import long_rows
 from hf_longctx.models.backbone import BaseModel
@@ -20,6 +19,7 @@ from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybri
 from hf_longctx.models.decoding import graphed
 from hf_longctx.models.decoding.generation import LongCtxGenerationMixin
 from hf_longctx.models.rope import rope_lengths
+from hf_longctx.ops.linear import project
 from hf_longctx.ops.logprobs import IGNORE, token_logprobs
 from hf_longctx.segments import read_layout
 

@@ -13,6 +13,7 @@ from hf_longctx.messages import InputError
 from hf_longctx.models import features
 from hf_longctx.models.backbone import Backbone
 from hf_longctx.ops.divergence import Prediction, token_divergence
+from hf_longctx.ops.linear import project
 from hf_longctx.ops.logprobs import AS_IT_IS, Finish, token_logprobs
 from hf_longctx.ops.tensors import widen
 
@@ -96,7 +97,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """The logits of a few states, in float32, with the family's scale and cap."""
         head, finish = self._head()
-        return finish(widen(head(hidden)))
+        return finish(widen(project(hidden, head)[0]))
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each target's log-probability, or 0 where it is -100, without full logits. Targets are shifted already."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from hf_longctx.ops.linear import product
 from hf_longctx.ops.logprobs import AS_IT_IS, Finish, add_product, bare_weight, chunk_rows
 from hf_longctx.ops.tensors import widen
 
@@ -67,7 +68,7 @@ def _teacher_logprobs(teacher: Prediction) -> Callable[[Tensor, Tensor], Tensor]
                 logits = teacher.head(states)
         else:
             with torch.autocast(device, enabled=False):
-                logits = states.to(weight.dtype) @ weight.T
+                logits = product(states.to(weight.dtype), weight)
         if logits.shape != log_q.shape:
             raise ValueError(f"The teacher has {logits.shape[1]:,} logits, and the student {log_q.shape[1]:,}.")
         return teacher.finish(logits.to(log_q)).log_softmax(1)
@@ -86,7 +87,7 @@ class _Work:
 
     def chunk(self, states: Tensor, weight: Tensor, index: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
         """Each token's divergence, and if asked its slope by the head's output, (tokens, vocabulary)."""
-        logits = self.finish(widen(states @ weight.T))
+        logits = self.finish(widen(product(states, weight)))
         log_q = logits.log_softmax(1)
         log_p = self.target(index, log_q)
         p = log_p.clamp(min=_LEAST_LOGPROB).exp_()

@@ -1,7 +1,11 @@
 """The calls of the ops into private parts of torch. tests/ops/test_internals.py has a test of each."""
 
+import functools
+import platform
+from pathlib import Path
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 # No public op returns attention's log-sum-exp, or checks a tensor without waiting for its device.
 flash_forward = torch.ops.aten._flash_attention_forward.default
@@ -18,6 +22,20 @@ def cpu_has_bfloat16() -> bool:
         return False
     # oneDNN also counts as support what it emulates with plain AVX-512.
     return torch.backends.cpu.get_cpu_capability() != "AVX512" or torch.cpu._is_avx512_bf16_supported()
+
+
+@functools.cache
+def onednn_is_quicker() -> bool:
+    """Whether oneDNN beats torch's own float32 product. That is MKL's, which takes a slow path on AMD's CPUs."""
+    info = Path("/proc/cpuinfo")
+    is_amd = "AuthenticAMD" in (info.read_text() if info.is_file() else platform.processor())
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return is_amd and has_both and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, without a gradient."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 def has_hooks(module: nn.Module) -> bool:

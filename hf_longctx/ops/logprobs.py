@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_longctx.ops import backend as backends
 from hf_longctx.ops.internals import cpu_has_bfloat16, has_hooks
+from hf_longctx.ops.linear import product
 from hf_longctx.ops.tensors import widen
 
 IGNORE = -100  # the label of a token that is not predicted
@@ -113,6 +114,7 @@ def _linear_logprobs(
         chosen, top = logits.gather(1, targets[index, None])[:, 0], logits.amax(1)
         normalisers[index] = normaliser = logits.sub_(top[:, None]).exp_().sum(1).log() + top
         logprobs[index] = chosen - normaliser
+        del logits  # or two chunks would be held, where the product makes a new one
     return logprobs, normalisers
 
 
@@ -140,11 +142,12 @@ def _backward(
         d_hidden[index] = (d_logits @ weight).to(hidden.dtype)
         if train_head:
             add_product(d_weight, d_logits.T, states)
+        del logits, d_logits
     return d_hidden, d_weight.to(weight.dtype)
 
 
 def _logits(states: Tensor, weight: Tensor, cap: float, buffer: Tensor) -> Tensor:
-    logits = torch.mm(states, weight.T, out=buffer[: len(states)])
+    logits = product(states, weight, out=buffer[: len(states)])
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 

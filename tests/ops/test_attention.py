@@ -41,6 +41,35 @@ def test_against_the_full_matrix(pattern, length, cached, packed, fused, monkeyp
     matches_the_formula(*case(pattern, length, cached, packed), pattern)
 
 
+@pytest.fixture
+def prefill_calls(monkeypatch):
+    kernel, calls = pytest.importorskip("hf_longctx.ops.attention.cpu_prefill"), []
+    monkeypatch.setattr(tiled, "WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(kernel, "threads_for", lambda _: calls.append(1) or 1 + len(calls) % 2)  # one thread, or two
+    return calls
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it is the CPU's kernel")
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("length", "cached"), [(193, 0), (67, 131), (2, 64)])
+@pytest.mark.parametrize("pattern", [*PATTERNS, *FURTHER, Pattern(0.3, 130, 3)])
+def test_our_kernel_for_many_queries(pattern, length, cached, packed, prefill_calls):
+    qkv, segments = case(pattern, length, cached, packed)
+    with torch.no_grad():
+        close(attention(*qkv, segments, pattern), reference(*(t.double() for t in qkv), segments, pattern))
+    assert prefill_calls
+    matches_the_formula(qkv, segments, pattern)  # backward reads its log-sum-exp
+
+
+@torch.no_grad()
+@pytest.mark.skipif(DEVICE != "cpu", reason="it is the CPU's kernel")
+def test_our_kernel_shows_a_key_that_is_not_a_number_to_the_queries_that_see_it(prefill_calls):
+    (q, k, v), segments = case(PATTERNS[1], 150, 0, False)
+    k[1, 0, 100, 0] = torch.nan
+    spoilt = attention(q, k, v, segments, PATTERNS[1]).isnan().any(3)
+    assert prefill_calls and spoilt.nonzero().tolist() == [[1, h, t] for h in (0, 1) for t in range(100, 107)]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("pattern", FURTHER)

@@ -9,12 +9,12 @@ from hf_longctx.layers import growing
 from hf_longctx.layers.contract import PER_TOKEN, Context, MixerSpec, Part, Shapes, State, check_positive
 from hf_longctx.layers.cost import Activations, Step
 from hf_longctx.layers.init import projection
-from hf_longctx.layers.linears import project
 from hf_longctx.layers.mixers.conv import CausalConv
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
 from hf_longctx.ops.attention.decode import decode_in_place, slot_of
 from hf_longctx.ops.attention.reference import Pattern
+from hf_longctx.ops.linear import project
 from hf_longctx.segments import Segments, take
 
 

@@ -10,12 +10,12 @@ from transformers import initialization as init
 from hf_longctx.layers.contract import Context, MixerSpec, Part, Shapes, State, check_positive
 from hf_longctx.layers.cost import Activations, Step
 from hf_longctx.layers.init import projection, step_bias, uniform
-from hf_longctx.layers.linears import project
 from hf_longctx.layers.mixers.conv import CausalConv
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
 from hf_longctx.ops.delta_rule.op import delta_rule
 from hf_longctx.ops.delta_rule.reference import DeltaArgs
+from hf_longctx.ops.linear import project
 from hf_longctx.ops.tensors import widen
 from hf_longctx.parallel.split import Split
 

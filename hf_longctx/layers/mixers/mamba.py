@@ -3,10 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from hf_longctx.layers import cpu_step
-from hf_longctx.layers.contract import Context, MixerSpec, State
+from hf_longctx.layers.contract import MixerSpec
 from hf_longctx.layers.cost import Step
 
 
@@ -27,9 +24,3 @@ class MambaSpec(MixerSpec):
     def work(self, length: int) -> Step | None:
         """The scan updates and reads each element of its state."""
         return Step.per_token("scan", "scan", length, self.mamba_channels, 2 * math.prod(self.state_shapes(0)["scan"]))
-
-
-def is_cpu_step(hidden: Tensor, context: Context, state: State, weight: Tensor) -> bool:
-    """Whether the CPU's fused kernels can take this input. They know neither padding nor document starts."""
-    segments = context.segments
-    return cpu_step.applies(hidden, weight) and bool(state) and segments.starts is None and segments.lengths is None

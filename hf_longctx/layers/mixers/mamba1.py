@@ -1,5 +1,6 @@
 """The Mamba-1 mixer (Gu and Dao, 2023)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,17 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from hf_longctx.layers import cpu_step
 from hf_longctx.layers.contract import Context, Part, Shapes, State, check_positive
 from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection
-from hf_longctx.layers.linears import project
 from hf_longctx.layers.mixers.conv import CausalConv
-from hf_longctx.layers.mixers.mamba import MambaSpec, is_cpu_step
+from hf_longctx.layers.mixers.mamba import MambaSpec
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
-from hf_longctx.ops.selective_scan.op import CHUNK, SPAN, selective_scan
-from hf_longctx.ops.selective_scan.reference import ScanArgs
+from hf_longctx.ops.linear import project
+from hf_longctx.ops.mamba import Mamba1Args, mamba1_scan
+from hf_longctx.ops.selective_scan.op import CHUNK, SPAN
 from hf_longctx.ops.tensors import widen
 
 
@@ -72,39 +72,16 @@ class Mamba1(Part):
         init.ones_(self.D)
 
     def forward(self, hidden: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
-        if is_cpu_step(hidden, context, state, self.conv1d.weight):
-            return self._cpu_step(hidden, state)
-        segments = context.segments
-        x, z = self.in_proj(hidden).chunk(2, -1)
+        x, z = project(hidden, self.in_proj)[0].chunk(2, -1)
         x, conv_state = self.conv1d(x, context, state.get("conv"))
-        delta, B, C = self._select(x).split_with_sizes(self.sizes, -1)
-        delta = self.dt_proj(delta)
-        if (padding := segments.padding()) is not None:
-            delta = delta.masked_fill(padding[..., None], -1e4)  # a step of zero leaves the state as it is
-        A = -widen(self.A_log).exp()
-        B, C = B.unsqueeze(2), C.unsqueeze(2)
-        args = ScanArgs(x, delta, A, B, C, self.D, z, state=state.get("scan"), starts=segments.starts, softplus=True)
-        if context.split is not None:
-            log_decay = F.softplus(widen(delta)).sum(1)[..., None] * A
-            from_zero = selective_scan(args._replace(state=None))[1]
-            args = args._replace(state=context.split.initial_state(from_zero, log_decay, segments.starts, args.state))
-        y, scan_state = selective_scan(args)
-        return self.out_proj(y), {"conv": conv_state, "scan": scan_state}
-
-    def _select(self, x: Tensor) -> Tensor:
-        """Δ before its projection, B and C, side by side."""
-        selection = self.x_proj(x)
-        if self.weightless_eps:
-            parts = widen(selection).split_with_sizes(self.sizes, -1)
-            return torch.cat([F.rms_norm(t, t.shape[2:], eps=self.weightless_eps) for t in parts], -1).to(x.dtype)
-        if self.norms is None:
-            return selection
-        return torch.cat([norm(t)[0] for norm, t in zip(self.norms, selection.split_with_sizes(self.sizes, -1))], -1)
-
-    def _cpu_step(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:
-        steps, conv, projected = cpu_step.kernels(), self.conv1d, project(hidden, self.in_proj)[0]
-        x, conv_state = steps.conv_step(projected, conv.weight, conv.bias, state["conv"])
-        selection = self._select(x)
-        delta = self.dt_proj(selection.narrow(2, 0, self.sizes[0]))
-        y, scan_state = steps.mamba1_step(x, projected, delta, selection, self.A_log, self.D, state["scan"])
+        delta, B, C = self._select(x)
+        args = Mamba1Args(x, z, self.dt_proj(delta), B, C, self.A_log, self.D)
+        y, scan_state = mamba1_scan(args, state.get("scan"), context.segments, context.split)
         return project(y, self.out_proj)[0], {"conv": conv_state, "scan": scan_state}
+
+    def _select(self, x: Tensor) -> Sequence[Tensor]:
+        """Δ before its projection, B and C."""
+        parts = self.x_proj(x).split_with_sizes(self.sizes, -1)
+        if self.weightless_eps:
+            return [F.rms_norm(widen(t), t.shape[2:], eps=self.weightless_eps).to(x.dtype) for t in parts]
+        return parts if self.norms is None else [norm(t)[0] for norm, t in zip(self.norms, parts)]

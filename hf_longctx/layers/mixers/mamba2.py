@@ -1,6 +1,5 @@
 """The Mamba-2 mixer (Dao and Gu, 2024)."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,18 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from hf_longctx.layers import cpu_step
 from hf_longctx.layers.contract import Context, Part, Shapes, State, check_positive
 from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection, step_bias, uniform
-from hf_longctx.layers.linears import project
 from hf_longctx.layers.mixers.conv import CausalConv
-from hf_longctx.layers.mixers.mamba import MambaSpec, is_cpu_step
+from hf_longctx.layers.mixers.mamba import MambaSpec
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError, unknown
-from hf_longctx.ops.ssd.op import SPAN, ssd
-from hf_longctx.ops.ssd.reference import SSDArgs
-from hf_longctx.ops.tensors import widen
+from hf_longctx.ops.linear import project
+from hf_longctx.ops.mamba import Mamba2Args, mamba2_scan
+from hf_longctx.ops.ssd.op import SPAN
 
 _NORMS = ("after_gate", "before_gate", "none")
 
@@ -85,26 +82,11 @@ class Mamba2(Part):
         init.ones_(self.D)
 
     def forward(self, hidden: Tensor, context: Context, state: State) -> tuple[Tensor, State]:
-        if self.gates_first and is_cpu_step(hidden, context, state, self.conv1d.weight):
-            return self._cpu_step(hidden, state)
-        segments, (batch, length, _) = context.segments, hidden.shape
         z, mixed, dt = self._project(hidden).split_with_sizes(self.sizes, -1)
         mixed, conv_state = self.conv1d(mixed, context, state.get("conv"))
-        x, B, C = mixed.split_with_sizes(self.conv_sizes, -1)
-        dt = F.softplus(widen(dt) + self.dt_bias)
-        if self.dt_limits != (0, None):
-            dt = dt.clamp(*self.dt_limits)
-        if (padding := segments.padding()) is not None:
-            dt = dt.masked_fill(padding[..., None], 0)  # a step of zero leaves the state as it is
-        x = x.view(batch, length, self.heads, -1)
-        B, C = B.view(batch, length, self.groups, -1), C.view(batch, length, self.groups, -1)
-        args = SSDArgs(x, dt, -widen(self.A_log).exp(), B, C, self.D, state.get("scan"), segments.starts)
-        if context.split is not None:
-            log_decay = (dt.sum(1) * args.A)[..., None, None]
-            from_zero = ssd(args._replace(state=None))[1]
-            args = args._replace(state=context.split.initial_state(from_zero, log_decay, segments.starts, args.state))
-        y, scan_state = ssd(args)
-        return project(self._gate(y.flatten(2), z), self.out_proj)[0], {"conv": conv_state, "scan": scan_state}
+        args = Mamba2Args(mixed, dt, self.dt_bias, self.A_log, self.D, self.sizes[0], self.groups, self.dt_limits)
+        y, scan_state = mamba2_scan(args, state.get("scan"), context.segments, context.split)
+        return project(self._gate(y, z), self.out_proj)[0], {"conv": conv_state, "scan": scan_state}
 
     def _project(self, hidden: Tensor) -> Tensor:
         """z, x, B, C and Δ, side by side."""
@@ -118,15 +100,3 @@ class Mamba2(Part):
         if self.norm is None:
             return y * F.silu(z)
         return self.norm(y, gate=z)[0] if self.gates_first else self.norm(y)[0].to(z.dtype) * F.silu(z)
-
-    def _cpu_step(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:
-        conv, norm, (least, most) = self.conv1d, self.norm, self.dt_limits
-        assert norm is not None
-        y, conv_state, scan_state = cpu_step.kernels().mamba2_step(
-            self._project(hidden),
-            (conv.weight, conv.bias, state["conv"]),
-            (self.dt_bias, self.A_log, self.D, state["scan"]),
-            norm.weight,
-            (self.groups, float(least), float(math.inf if most is None else most), norm.eps),
-        )
-        return project(y, self.out_proj)[0], {"conv": conv_state, "scan": scan_state}

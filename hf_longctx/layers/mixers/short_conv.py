@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from hf_longctx.layers.contract import Context, MixerSpec, Part, Shapes, State, check_positive
 from hf_longctx.layers.cost import Activations
 from hf_longctx.layers.init import projection
-from hf_longctx.layers.linears import project
 from hf_longctx.layers.mixers.conv import CausalConv
+from hf_longctx.ops.linear import project
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_longctx.messages import say_once
-from hf_longctx.ops.attention import flash, sdpa
+from hf_longctx.ops.attention import flash, sdpa, tiled
 from hf_longctx.ops.attention.decode import decode
 from hf_longctx.ops.attention.merged import merged
 from hf_longctx.ops.attention.reference import Pattern
@@ -59,6 +59,8 @@ def _with_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pa
 def _without_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pattern) -> Tensor:
     batch, _, length, _ = q.shape
     plain, compiling = k.shape[2] == length and pattern.window is None, torch.compiler.is_compiling()
+    if length > 1 and not compiling and not needs_grad((q, k, v)) and tiled.suits_our_kernel(q, k, v):
+        return _in_parts(q, k, v, segments, pattern)
     if plain and segments.starts is None:
         return sdpa.sdpa(q, k, v, pattern.scale, causal=True)
     if length == 1 and segments.starts is None:

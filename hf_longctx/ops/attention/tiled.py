@@ -18,6 +18,7 @@ from hf_longctx.ops.attention.parts import Kind, Part, Parts
 from hf_longctx.ops.attention.sdpa import sdpa
 from hf_longctx.ops.tensors import widen
 
+WORTH_A_KERNEL = 1 << 26  # multiply-adds of all scores. For fewer, ours would not repay its compilation.
 _QUERIES = 256  # of a tile that has a mask
 
 
@@ -51,6 +52,9 @@ def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 def forward(q: Tensor, k: Tensor, v: Tensor, parts: Parts, scale: float) -> tuple[Tensor, Tensor]:
     results = empty_results(q, v)
     out, lse = results[0].transpose(1, 2), results[1].zero_().transpose(0, 1)
+    if suits_our_kernel(q, k, v):
+        _whole_parts(q, k, v, parts, scale, out, lse)
+        return results
     for tile in _tiles(parts, v):
         place = tile.row, slice(None), tile.queries
         queries, keys, values = _for_kernel(*tile.read(q, k, v))
@@ -63,6 +67,28 @@ def forward(q: Tensor, k: Tensor, v: Tensor, parts: Parts, scale: float) -> tupl
             found = _formula(queries, keys, values, tile, scale)
         out[place], lse[place] = flash.merge([found, (out[place], lse[place])]) if tile.is_added else found
     return results
+
+
+def suits_our_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether the forward pass takes our CPU kernel, which needs neither tiles nor masks."""
+    is_float32 = q.dtype == k.dtype == v.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return v.is_cpu and is_float32 and v.shape[3] % 4 == 0 and q.numel() * k.shape[2] >= WORTH_A_KERNEL
+
+
+def _whole_parts(q: Tensor, k: Tensor, v: Tensor, parts: Parts, scale: float, out: Tensor, lse: Tensor) -> None:
+    from hf_longctx.ops.attention import cpu_prefill  # it imports numba
+
+    for kind, listed in parts.items():
+        for row, queries, keys in listed:
+            last = len(keys) - (len(queries) if kind.causal else 1)
+            first = last - kind.window + 1 if kind.window else -len(queries)
+            place = slice(row, row + 1), slice(queries.start, queries.stop), slice(keys.start, keys.stop)
+            tile = _Tile(*place, kind.features(v.shape[3]), first, last, is_added=kind.far)
+            found, at = (
+                cpu_prefill.forward(*tile.read(q, k, v), scale, first, last),
+                (tile.row, slice(None), tile.queries),
+            )
+            out[at], lse[at] = flash.merge([found, (out[at], lse[at])]) if tile.is_added else found
 
 
 def backward(

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hf_longctx.ops.backend import Backend
+from hf_longctx.ops.backend import Backend, is_cpu_step, step_kernels
 from hf_longctx.ops.causal_conv.reference import ConvArgs, reference
 from hf_longctx.ops.kernel_op import KernelOp, Outputs
 from hf_longctx.ops.tensors import check_shapes
@@ -13,6 +13,9 @@ def causal_conv(a: ConvArgs, backend: Backend | None = None) -> tuple[Tensor, Te
 
     No document may start in a row's padding.
     """
+    is_plain = a.state is not None and a.starts is None and a.lengths is None
+    if backend is None and is_plain and is_cpu_step(a.x, a.weight):
+        return step_kernels().conv_step(a.x, a.weight, a.bias, a.silu, a.state)
     (batch, length, channels), taps = a.x.shape, a.weight.shape[-1]
     check_shapes(a, weight=(channels, taps), bias=(channels,), state=(batch, taps - 1, channels))
     check_shapes(a, starts=(batch, length), lengths=(batch,))

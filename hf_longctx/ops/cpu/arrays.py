@@ -73,7 +73,7 @@ def _floats_at(address: int, shape: tuple[int, ...]) -> Array:
 
 def step_array(x: Tensor) -> Array:
     """Like `array`, but quicker, for an activation or a state of a decoding step."""
-    return x.numpy() if x.dtype == torch.float32 and not x.requires_grad and x.is_contiguous() else array(x)
+    return x.numpy() if x.dtype == torch.float32 and not x.requires_grad and x.stride(-1) == 1 else array(x)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:

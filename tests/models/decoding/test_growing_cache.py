@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -154,7 +155,8 @@ def test_a_buffer_on_huge_pages_is_used_until_it_is_full(mode, dtype, monkeypatc
 def test_the_room_goes_with_its_cache():
     cache = DynamicCache()
     stepped(tiny(), tokens(1, 12), cache)
-    assert len(growing._buffers) >= 4
+    memory = weakref.ref(cache.layers[0].keys.untyped_storage())
+    assert memory() is not None
     del cache
     gc.collect()
-    assert not growing._buffers
+    assert memory() is None

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from hf_longctx.layers import linears
+from hf_longctx.ops import linear
 from tests.helpers import close, logits, tiny, tokens
 
 SIZES = {"hidden_size": 48, "mamba1_state_size": 19, "mamba2_state_size": 43, "delta_value_dim": 20}
@@ -19,7 +19,7 @@ def decodes_as_it_reads(model):
 
 @pytest.fixture(autouse=True)
 def _every_matrix_takes_the_kernel(monkeypatch):
-    monkeypatch.setattr(linears, "WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(linear, "WORTH_A_KERNEL", 0)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -1,6 +1,6 @@
 """Compiles every Triton kernel for a GPU that need not be there, and prints what each uses as JSON lines.
 
-    python -m tests.ops.compile_for_gpu 90
+    python -m tests.ops.gpu.compile_for_gpu 90
 
 The ops are called as a model calls them, on CPU tensors, and each launch stops after compiling.
 """

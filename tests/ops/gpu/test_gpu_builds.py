@@ -19,7 +19,7 @@ COMPILING = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
 
 @functools.cache
 def builds(architecture):
-    code = f"from tests.ops.compile_for_gpu import main; main({architecture})"
+    code = f"from tests.ops.gpu.compile_for_gpu import main; main({architecture})"
     return [json.loads(line) for line in python(code, env=COMPILING).stdout.splitlines()]
 
 
@@ -56,6 +56,6 @@ def test_the_scan_takes_few_instructions():
 def test_new_lengths_build_no_new_kernel():
     lengths = random.Random(0).sample(range(7700, 8192), 100)
     shapes = [(1, 8192), *((1, length) for length in lengths), (1, 16), (2, 129), (16, 64), (3, 1024)]
-    done = python("from tests.ops.cache_keys import main; main()", json.dumps(shapes), env=COMPILING)
+    done = python("from tests.ops.gpu.cache_keys import main; main()", json.dumps(shapes), env=COMPILING)
     counts = json.loads(done.stdout)
     assert counts[0] >= 20 and counts == [counts[0]] * len(shapes)

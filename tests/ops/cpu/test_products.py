@@ -6,7 +6,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
 
 import hf_longctx as lc
-from hf_longctx.layers import linears
+from hf_longctx.ops import linear
 from tests.helpers import close, tiny, tokens
 from tests.models.decoding.test_generation import generate, same
 
@@ -16,7 +16,7 @@ kernel = pytest.importorskip("hf_longctx.ops.cpu.products")
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     found, products = [], kernel.products
-    monkeypatch.setattr(linears, "WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(linear, "WORTH_A_KERNEL", 0)
     monkeypatch.setattr(kernel, "products", lambda *args: found.append(1) or products(*args))
     with torch.no_grad():
         yield found
@@ -28,9 +28,17 @@ def calls(monkeypatch):
 def test_it_gives_the_product_in_float64(sizes, batch, workers, calls, monkeypatch):
     monkeypatch.setattr(kernel, "threads_for", lambda _: workers)
     x, layers = torch.randn(batch, 1, 48), [nn.Linear(48, size, bias=bool(size % 2)) for size in sizes]
-    for found, layer in zip(linears.project(x, *layers), layers, strict=True):
+    for found, layer in zip(linear.project(x, *layers), layers, strict=True):
         close(found, layer.double()(x.double()))
     assert calls == [1]
+
+
+@pytest.mark.parametrize("shape", [(3, 17), (40,), (2, 3)], ids=str)
+def test_many_rows_give_the_product_in_float64(shape, monkeypatch):
+    monkeypatch.setattr(linear.internals, "onednn_is_quicker", torch.backends.mkldnn.is_available)
+    x, layers = torch.randn(*shape, 21), [nn.Linear(21, 97), nn.Linear(21, 5, bias=False)]
+    for found, layer in zip(linear.project(x, *layers), layers, strict=True):
+        close(found, layer.double()(x.double()))
 
 
 def test_it_sees_weights_that_change_or_are_replaced():
@@ -41,7 +49,7 @@ def test_it_sees_weights_that_change_or_are_replaced():
         lambda: setattr(layer.weight, "data", torch.rand(8, 16)),
     ):
         change()
-        close(linears.project(x, layer)[0], layer(x))
+        close(linear.project(x, layer)[0], layer(x))
 
 
 def test_other_code_around_a_layer_still_runs(calls):
@@ -51,22 +59,22 @@ def test_other_code_around_a_layer_still_runs(calls):
     add_hook_to_module(layers[2], ModelHook())
     nn.utils.parametrizations.weight_norm(layers[3])
     for layer in layers[:4]:
-        assert torch.equal(linears.project(x, layers[4], layer)[1], layer(x))
+        assert torch.equal(linear.project(x, layers[4], layer)[1], layer(x))
     with nn.modules.module.register_module_forward_hook(lambda _, args, y: 0 * y):
-        assert not linears.project(x, layers[4])[0].any()
+        assert not linear.project(x, layers[4])[0].any()
     assert not calls
 
 
 def test_what_the_kernel_cannot_take_goes_to_torch(calls):
     x, layer = torch.randn(1, 1, 16), nn.Linear(16, 8)
     with torch.enable_grad():
-        assert linears.project(x, layer)[0].requires_grad
+        assert linear.project(x, layer)[0].requires_grad
     with torch.autocast("cpu"):
-        assert linears.project(x, layer)[0].dtype == torch.bfloat16
+        assert linear.project(x, layer)[0].dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        linears.project(torch.randn(1, 1, 32), layer)
-    linears.project(torch.randn(1, 1, 20), nn.Linear(20, 8))
-    linears.project(x.bfloat16(), layer.bfloat16())
+        linear.project(torch.randn(1, 1, 32), layer)
+    linear.project(torch.randn(1, 1, 20), nn.Linear(20, 8))
+    linear.project(x.bfloat16(), layer.bfloat16())
     assert not calls
 
 

@@ -8,7 +8,7 @@ import triton
 
 from hf_longctx.ops import backend
 from tests.helpers import tiny
-from tests.ops.compile_for_gpu import pretend
+from tests.ops.gpu.compile_for_gpu import pretend
 
 
 def main():
