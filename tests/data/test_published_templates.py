@@ -59,7 +59,8 @@ def test_every_call_and_answer_is_taught_and_no_result(name):
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_training"])
 def test_gemma_4_learns_to_end_a_call_and_to_go_on_after_its_result(name):
-    turns = [turn("user", "q"), turn("assistant", "Wait.", tool_calls=[call("ferry")]), turn("tool", "departs")]
+    turns = [turn("user", "q"), turn("assistant", "Wait.", tool_calls=[call("ferry")])]
+    turns += [turn("tool", "departs", tool_call_id=call("ferry")["id"])]
     turns += [turn("assistant", "b"), turn("user", "r"), turn("assistant", "c")]
     written = '<|tool_call>call:ferry{pier:<|"|>north<|"|>}<tool_call|><|tool_response>'
     assert text_and_labels(published(name), turns)[1] == f"{written}Wait.<turn|>\nb<turn|>c<turn|>"

@@ -223,8 +223,9 @@ class Template:
             if is_models:
                 begin, end = run[0][0] + len(header), run[-1][1]
                 spans.append((begin, begin + len(text[begin:end].rstrip())))
-        sides = itertools.groupby(chat.turns, lambda turn: turn["role"] == "assistant")
-        runs = [[turn.get("weight", 1) for turn in turns] for is_models, turns in sides if is_models]
+        runs = _weights_by_run(chat.turns)
+        if len(runs) > len(spans):  # tool results may lie inside the model's messages
+            runs = _weights_by_run([turn for turn in chat.turns if turn["role"] != "tool"])
         if len(runs) != len(spans) or any(len(set(weights)) > 1 for weights in runs):
             return []
         return [span for span, weights in zip(spans, runs) for _ in weights]  # neighbouring answers share their span
@@ -253,3 +254,9 @@ def _marks_hold(text: str, spans: list[Span], answers: list[Turn]) -> bool:
         if (outside := missing_kinds(chat, text[begin:end])) and outside - missing_kinds(chat, text):
             return False
     return True
+
+
+def _weights_by_run(turns: list[Turn]) -> list[list[int]]:
+    """The weights of each run of neighbouring answers."""
+    sides = itertools.groupby(turns, lambda turn: turn["role"] == "assistant")
+    return [[turn.get("weight", 1) for turn in run] for is_models, run in sides if is_models]
