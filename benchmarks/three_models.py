@@ -31,13 +31,13 @@ def train(name: str, books: list[str], folder: Path, flags: list[str]) -> dict[s
     """Run a recipe, unless that is done. Returns what it took."""
     if not (record := folder / f"{name}.json").exists():
         places = {"tokenizer": folder / "tokenizer", "data": folder / "rows.jsonl", "output_dir": folder / name}
-        stages = read_settings(RECIPES / f"{name}.yaml", [*(f"--{key}={path}" for key, path in places.items()), *flags])
-        length, settings = stages[0].recipe.max_length, stages[0].arguments
-        rows = settings["max_steps"] * settings["per_device_train_batch_size"]
+        recipe = read_settings(RECIPES / f"{name}.yaml", [*(f"--{key}={path}" for key, path in places.items()), *flags])
+        length, settings = recipe.stages[0].stage.max_length, recipe.stages[0].arguments
+        rows = settings.max_steps * settings.per_device_train_batch_size
         # The rows are seeded, so all three models get the same. Those of a stopped run may be for other flags.
         write_rows(books, AutoTokenizer.from_pretrained(places["tokenizer"]), rows, length, places["data"])
         start = time.process_time()
-        run_recipe(stages)
+        run_recipe(recipe)
         seconds = time.process_time() - start
         record.write_text(json.dumps({"seconds": seconds, "tokens": rows * length, "length": length}))
     return json.loads(record.read_text())

@@ -1,5 +1,6 @@
 # PLaMo's way to a long-context chat model: ABF, two SFT stages at the long length, then DPO at the original one.
-# Sized for two CPU cores. On a GPU, drop row_length, pose and lora_rank, and raise max_steps.
+# Sized for two CPU cores. On a GPU, drop lora_rank, and pose and row_length from the SFT stages,
+# and raise max_steps.
 #
 # data/ holds your own files. The long samples come from two aligned files:
 #   for form in batch chat; do
@@ -27,6 +28,7 @@ stages:
       - {path: data/instructions.json, weight: 1}
       - {path: data/translation-batch.jsonl, weight: 1}
     across_documents: true
+    overflow: split_texts  # a chat keeps the answers that fit in a row
     row_length: 2048
     pose: true
     max_steps: 3
@@ -36,6 +38,7 @@ stages:
       - {path: data/chats.json, weight: 1}
       - {path: data/translation-chat.jsonl, weight: 1}
     across_documents: true
+    overflow: split_texts  # a chat keeps the answers that fit in a row
     row_length: 2048
     pose: true
     max_steps: 3
@@ -43,6 +46,6 @@ stages:
   - objective: dpo
     data: data/preferences.json
     dpo_params: {beta: 0.1}
-    row_length: 192  # only the shortest pairs; the default is the original 8,192
+    row_length: 192  # only the shortest pairs. On a GPU, PLaMo's limit is the original length: 8192
     per_device_train_batch_size: 2
     num_train_epochs: 2

@@ -1,7 +1,8 @@
 """`hf-longctx train`."""
 
-import dataclasses
+import contextlib
 import math
+import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,40 +12,63 @@ import typer
 from hf_longctx.cli.common import JsonFlag, print_table, report
 from hf_longctx.cli.evaluation.run import show
 from hf_longctx.cli.plan import short
-from hf_longctx.training.recipe.fields import Recipe
-from hf_longctx.training.recipe.stage import StageReport
 
 if TYPE_CHECKING:
     from hf_longctx.training.recipe.forecast import Forecast
+    from hf_longctx.training.stages.base.plan import StageReport
 
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
-EPILOG = "\n".join(
-    ["\b", "Settings, as recipe keys or as flags:"]
-    + [f"  --{field.name:<17} {field.metadata['help']}" for field in dataclasses.fields(Recipe)]
-    + ["  --chunk_size, --carry_state, --sequence_parallel_size, --offload_checkpoints: see docs/guides/scale.md."]
-    + [f"  --{'output_dir':<17} A new or empty folder for the model.", "  and all of transformers' TrainingArguments."]
+EPILOG = (
+    "Each setting is a key of a recipe, and a flag. A flag for a list or a mapping may repeat. A recipe also takes "
+    "transformers' TrainingArguments, and save_minutes, chunk_size, carry_state, sequence_parallel_size and "
+    "offload_checkpoints. The exit status is 3 if the verdict has failed."
 )
+FAILED_VERDICT = 3
 
 
 def train(
     context: typer.Context,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only tell the tokens, steps, memory and time.")] = False,
     as_json: JsonFlag = False,
+    show_help: Annotated[bool, typer.Option("--help", help="Show this message and exit.")] = False,
 ) -> None:
     """Extend and fine-tune a model, or train a new one.
 
     \b
     hf-longctx train [RECIPE.yaml] [--setting value ...]
     """
+    # These import datasets and peft, which no other command should wait for. So does the list of settings.
     from hf_longctx.training.recipe import job
     from hf_longctx.training.recipe.settings import read_settings
+    from hf_longctx.training.recipe.verdict import has_failed
 
+    if show_help:
+        print(context.get_help(), *_settings_help(), sep="\n")
+        return
     flags = list(context.args)
     path = Path(flags.pop(0)) if flags and not flags[0].startswith("-") else None
     if dry_run:
         report(lambda: job.dry_run(read_settings(path, flags)), _show_forecast, as_json)
-    else:
-        report(lambda: job.run_recipe(read_settings(path, flags)), _show, as_json)
+        return
+
+    with contextlib.redirect_stdout(sys.stderr):  # Trainer logs to stdout
+        result = job.run_recipe(read_settings(path, flags))
+    report(lambda: result, _show, as_json)
+    if result is not None and has_failed(result):
+        raise typer.Exit(FAILED_VERDICT)
+
+
+def _settings_help() -> list[str]:
+    """List the settings, grouped by the kinds of stage that take them."""
+    from hf_longctx.training.recipe.settings import own_settings
+    from hf_longctx.training.stages import STAGES
+
+    groups: dict[str, list[str]] = {}
+    for name, field in own_settings().items():
+        kinds = [objective for objective, kind in STAGES.items() if name in kind.model_fields]
+        title = f"Settings for the objective {', '.join(kinds)}" if kinds else "Settings of the whole run"
+        groups.setdefault(title, []).append(f"  --{name:<17} {field.description or ''}")
+    return [line for title, lines in groups.items() for line in (f"\n{title}:", *lines)]
 
 
 def _show_forecast(result: dict[str, list["Forecast"]]) -> None:
@@ -52,16 +76,18 @@ def _show_forecast(result: dict[str, list["Forecast"]]) -> None:
     for stage in result["stages"]:
         counts = [stage["max_length"], stage["tokens"], stage["rows"], stage["steps"]]
         sizes = [short(size, "B") for size in (stage["memory_bytes"], stage["device_bytes"]) if size]
-        time = "–" if stage["seconds"] is None else str(timedelta(seconds=math.ceil(stage["seconds"])))
+        time = "–" if stage["seconds"] is None else _duration(stage["seconds"])
         rows.append([stage["objective"], *(f"{n:,}" if n else "–" for n in counts), " of ".join(sizes) or "–", time])
     print_table("Forecast", ["stage", "context", "tokens", "rows", "steps", "memory", "time"], rows)
+    if len(seconds := [stage["seconds"] for stage in result["stages"] if stage["seconds"]]) > 1:
+        print(f"The stages that were timed take {_duration(sum(seconds))} in all.")
     print("Nothing was trained or saved. The time leaves out loading, saving and measuring.")
 
 
-def _show(result: StageReport) -> None:
+def _show(result: "StageReport") -> None:
     for earlier in result["earlier_stages"]:
         _show(earlier)
-    if steps := [line for line in result["log"] if "rewards/margins" in line]:
+    if steps := [line for line in result["log"] if "loss" in line and "rewards/margins" in line]:
         rows = [[str(line["step"]), f"{line['loss']:.4f}", f"{line['rewards/margins']:.4f}"] for line in steps]
         print_table("DPO", ["step", "loss", "reward margin"], rows if len(rows) < 12 else rows[:1] + rows[-10:])
     if ranges := result["perplexity"]:
@@ -73,4 +99,11 @@ def _show(result: StageReport) -> None:
         print_table("Held-out perplexity by position", ["positions", "tokens", *stages], rows)
     if verdict := result.get("verdict"):
         show(verdict)
-    print(f"Saved the model and its tokenizer in {result['output_dir']}")
+    took = _duration(result["training"]["train_runtime"])
+    print(
+        f"Saved the model and its tokenizer in {result['output_dir']}, after a {result['objective']} stage of {took}."
+    )
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=math.ceil(seconds)))

@@ -5,13 +5,14 @@ from typing import Annotated
 import typer
 
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
-from hf_longctx.checkpoints.output import save, whole_or_empty
+from hf_longctx.checkpoints.output import save
 from hf_longctx.cli import common
 from hf_longctx.cli.convert import OutputArgument
 from hf_longctx.cli.evaluation import run as eval_run
+from hf_longctx.hub.names import public_name
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.models.windows import set_windows
-from hf_longctx.outputs.whole import check_unused
+from hf_longctx.outputs.whole import new_folder
 from hf_longctx.training.windowing.choose import KEEP, SAMPLES, WindowReport, plan_windows, window_layers
 
 
@@ -37,26 +38,28 @@ def window(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Keep full attention only in the layers that need it, and give the others a window."""
+    from hf_longctx.training.engine.history import record_run  # no other command should wait for Trainer's imports
 
     def choose_and_save() -> Windowed:
-        check_unused(output)
-        plan = plan_windows(read_config(model)[1], keep, window, sinks, original_rope, length, samples)
-        place, vocabulary = common.pick_device(device), load_tokenizer(tokenizer or model)
-        documents = eval_run.documents(data, vocabulary, column)
-        # Most CPUs are faster in float32 than in the checkpoint's half precision.
-        measured_in = "float32" if dtype == "auto" and place.type == "cpu" else dtype
-        loaded = from_checkpoint(model, dtype=measured_in, device_map=place)
-        options = {"window": window, "sinks": sinks, "length": length}
-        report = window_layers(
-            loaded, vocabulary, documents, keep, original_rope=original_rope, samples=samples, seed=seed, **options
-        )
-        if measured_in != dtype:
-            layers = loaded.config.window_layers or []
-            del loaded
-            loaded = from_checkpoint(model, dtype=dtype)
-            set_windows(loaded.config, layers, plan.fields)
-        with whole_or_empty(output):
-            save(loaded, vocabulary, output, loaded.config.context_length)
+        with new_folder(output) as folder:
+            plan = plan_windows(read_config(model)[1], keep, window, sinks, original_rope, length, samples)
+            place, vocabulary = common.pick_device(device), load_tokenizer(tokenizer or model)
+            documents = eval_run.documents(data, vocabulary, column)
+            # Most CPUs are faster in float32 than in the checkpoint's half precision.
+            measured_in = "float32" if dtype == "auto" and place.type == "cpu" else dtype
+            loaded = from_checkpoint(model, dtype=measured_in, device_map=place)
+            options = {"window": window, "sinks": sinks, "length": length}
+            report = window_layers(
+                loaded, vocabulary, documents, keep, original_rope=original_rope, samples=samples, seed=seed, **options
+            )
+            if measured_in != dtype:
+                layers = loaded.config.window_layers or []
+                del loaded
+                loaded = from_checkpoint(model, dtype=dtype)
+                set_windows(loaded.config, layers, plan.fields)
+            names = [public_name(name) for name in data]
+            record_run(loaded.config, trained=False, data=names, settings={"objective": "window", "keep": keep})
+            save(loaded, vocabulary, folder, loaded.config.context_length)
         return {**report, "output_dir": str(output)}
 
     common.report(choose_and_save, _show, as_json)

@@ -13,7 +13,7 @@ from hf_longctx import InputError, LongCtxTrainer
 from hf_longctx.training.recipe.lengths import read_length
 from hf_longctx.training.recipe.settings import read_settings
 
-TRAIN = "train --model llama --data texts --output_dir out --max_length 2x --json"
+TRAIN = "train --model llama --data texts --output_dir out --max_length 2x --method yarn --json"
 
 
 @pytest.mark.parametrize(
@@ -43,17 +43,21 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_foretells_the_steps(flags
 def test_a_dry_run_of_every_objective_and_of_one_that_would_not_fit(cli):
     pytest.importorskip("trl")
     Path("pairs.jsonl").write_text(json.dumps({"prompt": "Ready?", "chosen": " yes", "rejected": " no"}))
-    stages = [{"objective": "recall"}, {"streaming": True, "max_steps": 9}, {"objective": "dpo", "data": "pairs.jsonl"}]
+    stages = [
+        {"objective": "recall", "max_steps": 1},
+        {"streaming": True, "max_steps": 9},
+        {"objective": "dpo", "data": "pairs.jsonl"},
+    ]
     stages += [{"max_length": "100m", "method": "abf"}]
     Path("r.yaml").write_text(
         f"model: llama\ndata: texts\nmax_length: 2x\noutput_dir: out\nstages: {json.dumps(stages)}"
     )
     recall, stream, dpo, huge = cli("train r.yaml --dry_run --json")["stages"]
-    assert recall["tokens"] > 1000 and recall["seconds"] is stream["tokens"] is huge["seconds"] is None
+    assert recall["tokens"] > 1000 and stream["tokens"] is huge["seconds"] is None
     assert (stream["steps"], dpo["steps"], dpo["tokens"]) == (9, 3, len("Ready? yes no") + 2)
     assert stream["seconds"] > 0 and dpo["seconds"] > 0 and huge["memory_bytes"] > huge["device_bytes"]
     assert "Nothing was trained" in cli(
-        "train --model llama --data texts --output_dir out --objective recall --max_length 64 --dry-run"
+        "train --model llama --data texts --output_dir out --objective window --max_length 512 --method yarn --dry-run"
     )
     assert "already in use" in cli("train r.yaml --dry-run --output_dir texts", fails=True)
 
@@ -74,8 +78,8 @@ def test_lengths(cli):
     assert cli("data inspect texts --tokenizer llama --length 2x --json")["row_length"] == 64  # of its model
     assert "at least 1" in cli("generate llama --question Who? --chunk-size 0k", fails=True)
     Path("r.yaml").write_text("model: llama\ndata: d\noutput_dir: o\nmax_length: 64x\nrow_length: 1k\nchunk_size: 1e2")
-    (stage,) = read_settings(Path("r.yaml"))
-    assert (stage.recipe.max_length, stage.recipe.row_length, stage.arguments["chunk_size"]) == (2048, 1024, 100)
+    (found,) = read_settings(Path("r.yaml")).stages
+    assert (found.stage.max_length, found.stage.row_length, found.arguments.chunk_size) == (2048, 1024, 100)
 
 
 def test_plan_leads_with_its_answer(cli):
@@ -87,8 +91,8 @@ def test_plan_leads_with_its_answer(cli):
 
 def test_lora_has_its_own_learning_rate():
     flags = ["--model", "m", "--data", "d", "--output_dir", "o", "--lora_rank", "2"]
-    rates = [read_settings(None, flags + more)[0].arguments["learning_rate"] for more in ([], ["--learning_rate=5e-5"])]
-    assert rates == [2e-4, 5e-5]
+    recipes = [read_settings(None, flags + more) for more in ([], ["--learning_rate=5e-5"])]
+    assert [recipe.stages[0].arguments.learning_rate for recipe in recipes] == [2e-4, 5e-5]
 
 
 @pytest.mark.parametrize("objective", ["sft", "recall"])
@@ -101,7 +105,7 @@ def test_measurements_reach_the_trackers(objective, cli, monkeypatch):
 
     monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "tensorboard", Tracker)
     monkeypatch.setattr(
-        "hf_longctx.training.recipe.settings.get_available_reporting_integrations", lambda: ["tensorboard"]
+        "hf_longctx.training.stages.base.arguments.get_available_reporting_integrations", lambda: ["tensorboard"]
     )
     config = json.loads(Path("llama/config.json").read_text())
     Path("llama/config.json").write_text(json.dumps(config | {"max_position_embeddings": 640}))

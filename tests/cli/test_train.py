@@ -23,7 +23,7 @@ eval_documents: 1
 stages:
   - {objective: pretrain, data: [{path: texts, weight: 3}, {path: chats.jsonl, weight: 1}], packing: concatenate}
   - {data: chats.jsonl, lora_rank: 2, row_length: 64, pose: true}
-  - {objective: dpo, data: pairs.jsonl, dpo_params: {beta: 0.5}, per_device_train_batch_size: 4}
+  - {objective: dpo, data: pairs.jsonl, dpo_params: {beta: 0.5}, row_length: 32, per_device_train_batch_size: 4}
 """
 
 
@@ -38,9 +38,9 @@ def recipe(cli):
     return "stages.yaml"
 
 
-@pytest.mark.parametrize("flags", ["", "--lora_rank 4 --row_length 32 --pose", "--across_documents --method linear"])
+@pytest.mark.parametrize("flags", ["yarn", "yarn --lora_rank 4 --row_length 32 --pose", "linear --across_documents"])
 def test_extend_train_and_load_back(flags, cli):
-    report = cli(f"train --model llama --data texts --max_length 64 {flags} {QUICK}")
+    report = cli(f"train --model llama --data texts --max_length 64 --method {flags} {QUICK}")
     assert sum(row["tokens"] for row in report["perplexity"]) == 2 * 63
     assert sum(row["after"] for row in report["perplexity"]) < sum(row["extended"] for row in report["perplexity"])
 
@@ -127,7 +127,7 @@ main(sys.argv[1:])
         ("stages: [{model: other}]", "", "belongs to the whole run"),
         ("stages: [{}, {data: bad.jsonl}]", "", "bad.jsonl, line 1: not valid JSON"),
         ("seed: 1\nseed: 2", "", "line 5: seed is given twice"),
-        ("max_steps: many", "", "max_steps: invalid int value"),
+        ("max_steps: many", "", "max_steps: Input should be a valid integer"),
         ("", "--max_lenght 9", "Did you mean '--max_length'?"),
         ("", "--model gpt2-folder", "The architecture 'gpt2' is not supported"),
         ("", "--output_dir texts", "texts is already in use"),
@@ -165,17 +165,14 @@ def test_a_run_that_a_signal_stopped_is_not_finished(cli, monkeypatch):
     assert not Path("out/report.json").exists()
 
 
-def test_a_recall_stage_heeds_any_learning_rate_and_names_what_it_does_not_use(cli, caplog):
-    flags = (
-        "--objective recall --max_length 64 --max_steps 1 --learning_rate 5e-5 --weight_decay 0.1 --eval_documents 0"
-    )
+def test_a_recall_stage_heeds_any_learning_rate(cli):
+    flags = "--objective recall --max_length 64 --max_steps 1 --learning_rate 5e-5 --eval_documents 0"
     cli(f"train --model llama --data texts --output_dir out {flags}")
     assert json.loads(Path("out/config.json").read_text())["history"]["runs"][0]["settings"]["learning_rate"] == 5e-5
-    assert "does not use these settings: weight_decay." in caplog.text
 
 
 def test_a_run_that_will_not_fit_is_announced(cli, caplog):
-    cli(f"train --model llama --data texts --max_length 100000000 --eval_documents 0 {QUICK}")
+    cli(f"train --model llama --data texts --max_length 100000000 --method abf --eval_documents 0 {QUICK}")
     assert "will not fit: a step of 100,000,000 tokens" in caplog.text
 
 

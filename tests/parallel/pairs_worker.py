@@ -25,7 +25,7 @@ def main(folder):
     steps = []
     for kind, lora, way in CASES:
         step = ours(folder, kind, lora, per_device_train_batch_size=len(PAIRS) // RANKS, **way)
-        sizes = [(getattr(p, "_local_tensor", p).numel(), p.numel()) for p in step.trainer.model.parameters()]
+        sizes = [(getattr(p, "_local_tensor", p).numel(), p.numel()) for p in step.model.parameters()]
         steps.append((step.gradients, step.log, step.tokens, sum(own for own, _ in sizes) / sum(n for _, n in sizes)))
     if dist.get_rank() == 0:
         torch.save(steps, Path(folder, "steps.pt"))

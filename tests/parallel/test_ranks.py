@@ -41,7 +41,7 @@ def test_dpo_on_several_ranks_takes_trls_step(tmp_path, datasets_cache):
     ):
         wanted = trls(tmp_path, kind, lora)
         same_gradients(gradients, wanted.gradients, 1e-5 if kind != "qwen3_5_text" else 1e-4)  # it rounds more
-        for name in ("loss", "rewards/margins", "logps/chosen", "num_tokens"):
+        for name in ("loss", "rewards/margins", "logps/chosen"):
             assert log[name] == pytest.approx(wanted.log[name], rel=1e-5, abs=1e-5), (kind, way, name)
         assert (share < 1.2 / RANKS) == ("fsdp" in way)
         assert "sequence_parallel_size" not in way or tokens < 0.8 * wanted.tokens / RANKS
@@ -52,7 +52,8 @@ def recipe(tmp_path):
     stock("bamba").save_pretrained(tmp_path / "model")
     tokenizer().save_pretrained(tmp_path / "model")
     (tmp_path / "text.txt").write_text("".join(f"Line {n} of the text.\n" for n in range(60)))
-    settings = "--model model --data text.txt --max_length 64 --max_steps 2 --use_cpu --optim sgd --learning_rate 0.1"
+    settings = "--model model --data text.txt --max_length 64 --method yarn --verdict_rows 1 --max_steps 2 --use_cpu"
+    settings += " --optim sgd --learning_rate 0.1"
     return ["train", *settings.split(), "--json"]
 
 

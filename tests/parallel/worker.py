@@ -70,15 +70,14 @@ def resumed(folder):
     """A bf16 hybrid under FSDP: does resuming from a sharded checkpoint end where an unbroken run does?"""
     ends = []
     for checkpoint in (None, f"{folder}/checkpoint-1"):
-        args = arguments(
-            folder, fsdp=True, max_steps=2, optim="adamw_torch", learning_rate=0.01, save_strategy="steps", save_steps=1
-        )
+        steps = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+        args = arguments(folder, fsdp=True, optim="adamw_torch", learning_rate=0.01, keep_bf16_weights=True, **steps)
         trainer = lc.LongCtxTrainer(tiny("hybrid").bfloat16(), args, train_dataset=ROWS)
         trainer.train(checkpoint)
         ends.append({name: whole(p) for name, p in trainer.model.named_parameters()})
     trainer.save_model(f"{folder}/final")
     dist.barrier()
-    loaded = lc.from_checkpoint(f"{folder}/final").state_dict()
+    loaded = lc.from_checkpoint(f"{folder}/final", dtype="auto").state_dict()
     return all(torch.equal(p, ends[1][name]) and torch.equal(p.cpu(), loaded[name]) for name, p in ends[0].items())
 
 

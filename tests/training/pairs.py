@@ -1,7 +1,9 @@
 """One step of DPO, in our trainer and in TRL's, of a model that has moved away from its reference."""
 
 import copy
-from types import SimpleNamespace
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 import trl
@@ -12,9 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import hf_longctx as lc
 from benchmarks.small_families import small_model
 from hf_longctx.compat import CHECKPOINTING
-from hf_longctx.training.edits.lora import lora_config
-from hf_longctx.training.engine.dpo_trainer import dpo_arguments, dpo_trainer
-from hf_longctx.training.recipe.fields import Recipe, Stage
+from hf_longctx.training.edits.lora import Lora
+from hf_longctx.training.engine import ranks
+from hf_longctx.training.engine.pairs import dpo_phase
+from hf_longctx.training.engine.phases import PhaseRunner
 from tests.helpers import tiny, tokenizer, tokens
 
 _LENGTHS = [(41, 6, 2), (1, 5, 7), (29, 1, 12), (12, 3, 3)]  # the third pair's answers end on either side of 32
@@ -31,10 +34,20 @@ _STEP |= {"use_cpu": not torch.cuda.is_available(), "disable_tqdm": True, "per_d
 
 
 def ours(folder, kind, lora=False, params=None, **fields):
-    recipe = Recipe(model="model", data=["pairs"], objective="dpo", lora_rank=2 * lora, dpo_params=params)
-    args = dpo_arguments(Stage(recipe, _STEP | {"output_dir": str(folder)} | fields, frozenset()))
     model = lc.from_checkpoint(small_model(kind)) if kind in _FAMILIES else tiny(kind)
-    return _step(dpo_trainer(recipe, args, tokenizer(), None, model, Dataset.from_list(PAIRS)))
+    beforehand = (params or {}).get("precompute_ref_log_probs", not lora)
+    edit, pairs = Lora(2) if lora else None, Dataset.from_list(PAIRS)
+    phase, found = dpo_phase(model, pairs, params, edit, None, beforehand, _STEP["use_cpu"]), _Step()
+
+    def prepare(trainer):
+        phase.prepare(trainer)
+        found.watch(trainer.model)
+
+    runner = PhaseRunner(model, Path(folder), partial(lc.LongCtxTrainingArguments, **_STEP | fields))
+    with register_optimizer_step_pre_hook(found.keep_gradients):
+        runner.run(replace(phase, prepare=prepare))
+    found.keep_log(runner.log)
+    return found
 
 
 class _Tokenised(trl.DPOTrainer):
@@ -46,31 +59,37 @@ def trls(folder, kind, lora=False, params=None):
     args = trl.DPOConfig(str(folder), **_STEP, **params or {}, max_length=None, **{CHECKPOINTING: False})
     model = small_model(kind) if kind in _FAMILIES else tiny(kind)
     model = lc.from_checkpoint(model) if kind == "qwen3_5_text" else model
-    options = {"peft_config": lora_config(model, 2, None, None, None)} if lora else {"ref_model": copy.deepcopy(model)}
-    return _step(
-        _Tokenised(model, args=args, train_dataset=Dataset.from_list(PAIRS), processing_class=tokenizer(), **options)
-    )
-
-
-def _step(trainer):
-    trained = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
-    found, generator = SimpleNamespace(trainer=trainer, tokens=0), torch.Generator().manual_seed(1)
-    for name, parameter in trained.items():
-        change = 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
-        if isinstance(parameter, DTensor):
-            change = distribute_tensor(change, parameter.device_mesh, parameter.placements)
-        with torch.no_grad():
-            parameter.copy_(change if "lora_" in name else parameter + change / 5)
-
-    def keep_gradients(*_):
-        grads = {name: p.grad for name, p in trained.items()}
-        found.gradients = {name: g.full_tensor() if isinstance(g, DTensor) else g.clone() for name, g in grads.items()}
-
-    def count(_, given, __):
-        found.tokens += given[0].numel() * torch.is_grad_enabled()
-
-    trainer.model.get_input_embeddings().register_forward_hook(count)
-    with register_optimizer_step_pre_hook(keep_gradients):
+    options = {"peft_config": Lora(2).peft_config(model)} if lora else {"ref_model": copy.deepcopy(model)}
+    data = {"train_dataset": Dataset.from_list(PAIRS), "processing_class": tokenizer()}
+    trainer, found = _Tokenised(model, args=args, **data, **options), _Step()
+    found.watch(trainer.model)
+    with register_optimizer_step_pre_hook(found.keep_gradients):
         trainer.train()
-    found.log = {name: value for name, value in trainer.state.log_history[0].items() if name != "grad_norm"}
+    found.keep_log(trainer.state.log_history)
     return found
+
+
+class _Step:
+    """Moves a model away from its reference, and keeps what one step of it computes."""
+
+    def watch(self, model):
+        self.model, self.tokens, generator = model, 0, torch.Generator().manual_seed(1)
+        ranks.reshard(model)
+        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        for name, parameter in self.trained.items():
+            change = 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+            if isinstance(parameter, DTensor):
+                change = distribute_tensor(change, parameter.device_mesh, parameter.placements)
+            with torch.no_grad():
+                parameter.copy_(change if "lora_" in name else parameter + change / 5)
+        model.get_input_embeddings().register_forward_hook(self.count)
+
+    def count(self, _, given, __):
+        self.tokens += given[0].numel() * torch.is_grad_enabled()
+
+    def keep_gradients(self, *_):
+        grads = {name: p.grad for name, p in self.trained.items()}
+        self.gradients = {name: g.full_tensor() if isinstance(g, DTensor) else g.clone() for name, g in grads.items()}
+
+    def keep_log(self, lines):
+        self.log = {n: v for n, v in lines[0].items() if n not in ("grad_norm", "num_tokens", "tokens_per_second")}

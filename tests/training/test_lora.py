@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hf_longctx as lc
+from benchmarks.small_families import small_model
 from tests.helpers import close, gradients, logits, python, same_gradients, stock, tiny, tokens
 
 peft = pytest.importorskip("peft")
@@ -71,3 +72,17 @@ def test_importing_the_package_loads_no_heavy_library():
     code = "import sys, transformers.modeling_utils; known = set(sys.modules)\n"
     code += "import hf_longctx; print(*sys.modules.keys() - known)"
     assert not {"peft", "datasets", "trl", "numba", "matplotlib", "triton"} & set(python(code).stdout.split())
+
+
+@pytest.mark.parametrize("targets", [["gate_proj", "up_proj", "down_proj"], ["gate_up_proj", "down_proj"]])
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "mixtral"])
+def test_the_usual_targets_reach_both_matrices_of_the_experts(family, targets):
+    model = lc.from_checkpoint(small_model(family))
+    before = {name: p.clone() for name, p in model.named_parameters() if ".experts." in name}
+    merged = trained(lc.add_lora(model, 2, targets=targets)).merge_and_unload()
+    assert before and not any(torch.equal(p, merged.get_parameter(name)) for name, p in before.items())
+
+
+def test_a_second_adapter_is_refused():
+    with pytest.raises(lc.InputError, match="Merge it first"):
+        lc.add_lora(lc.add_lora(tiny(), 2), 2)

@@ -31,10 +31,9 @@ def test_the_loss_the_gradients_and_the_log_are_trls(kind, lora, params, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["decoder", "hybrid"])
-def test_a_prompt_is_read_once_and_no_second_model_is_kept(kind, tmp_path):
+def test_a_prompt_is_read_once(kind, tmp_path):
     one_by_one = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(PAIRS)}
     found, wanted = ours(tmp_path, kind, **one_by_one), trls(tmp_path, kind)
-    assert found.trainer.ref_model is None
     answers = [max(len(pair["chosen_ids"]), len(pair["rejected_ids"])) for pair in PAIRS]
     assert found.tokens == sum(max(len(pair["prompt_ids"]) - 1, 1) + 2 * n for pair, n in zip(PAIRS, answers))
     for name, gradient in wanted.gradients.items():

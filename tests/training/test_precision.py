@@ -8,7 +8,6 @@ import torch
 import hf_longctx as lc
 from hf_longctx.training.engine import arguments
 from hf_longctx.training.recipe import resume
-from hf_longctx.training.recipe.settings import read_settings
 from tests.helpers import DEVICE, tiny, tokens
 
 HAS_BF16 = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8
@@ -47,16 +46,6 @@ def test_a_step_runs_in_the_precision_chosen_and_keeps_float32_weights(given, ha
     args = lc.LongCtxTrainingArguments(tmp_path, max_steps=1, save_strategy="no", **given)
     lc.LongCtxTrainer(model, args, train_dataset=[{"input_ids": tokens(30).tolist()}]).train()
     assert args.bf16 is half and seen == {torch.bfloat16 if half else torch.float32} and model.dtype == torch.float32
-
-
-@pytest.mark.parametrize("default", [False, True])
-def test_dpo_has_the_same_default(default, tmp_path, monkeypatch):
-    pytest.importorskip("trl")
-    from hf_longctx.training.engine.dpo_trainer import dpo_arguments
-
-    monkeypatch.setattr(arguments, "default_bf16", lambda _: default)
-    flags = f"--model m --data d --objective dpo --use_cpu --output_dir {tmp_path}"
-    assert dpo_arguments(read_settings(None, flags.split())[0]).bf16 is default
 
 
 @pytest.mark.parametrize("began_with", [False, True])

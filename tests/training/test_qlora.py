@@ -64,10 +64,8 @@ def test_an_extension_and_dpo_in_4_bits(cli):
     pytest.importorskip("trl")
     save_base("llama")
     Path("pairs.jsonl").write_text(json.dumps({"prompt": "Ready?", "chosen": " yes", "rejected": " no"}))
-    command = (
-        f"{TRAIN} --model base --load_in_4bit --objective dpo --max_length 64 --eval_documents 0 --logging_steps 1"
-    )
-    log = cli(command, "--data", "pairs.jsonl")["log"]
+    command = f"{TRAIN.replace('texts', 'pairs.jsonl')} --model base --load_in_4bit --objective dpo --logging_steps 1"
+    log = cli(f"{command} --max_length 64 --row_length 32 --eval_documents 0")["log"]
     assert log[0]["loss"] == pytest.approx(0.6931, abs=1e-4) and log[2]["loss"] < 0.69
     close(logits(lc.from_checkpoint("out"), IDS), logits(lc.from_checkpoint("out/adapter", load_in_4bit=False), IDS))
     assert lc.from_checkpoint("out").config.context_length == 64

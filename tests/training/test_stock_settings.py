@@ -1,7 +1,6 @@
 """A setting of `Trainer` works as in stock transformers, or is refused."""
 
 import math
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +11,7 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 import hf_longctx as lc
 from hf_longctx.compat import fingerprint_of
 from hf_longctx.training.engine.arguments import refuse_for_our_models
-from hf_longctx.training.recipe.resume import check_folder, claim_folder, last_whole_checkpoint
-from hf_longctx.training.recipe.settings import read_settings
+from hf_longctx.training.engine.checkpoints import last_whole_checkpoint
 from tests.helpers import close, logits, stock, tiny, tokenizer, tokens
 
 DOCUMENTS = [tokens(n, seed=n) for n in (4, 16)]
@@ -91,9 +89,8 @@ def test_the_trainer_refuses_them_and_several_gpus_in_one_process(tmp_path, monk
 
 
 def test_the_private_methods_that_we_override_or_call_exist():
-    names = "_run_epoch _save _save_checkpoint _save_rng_state _load_rng_state _push_from_checkpoint"
-    assert [name for name in [*names.split(), "_get_num_items_in_batch"] if not hasattr(Trainer, name)] == []
-    assert hasattr(pytest.importorskip("trl").DPOTrainer, "_prepare_dataset")
+    names = ["_save", "_save_rng_state", "_push_from_checkpoint", "_prepare_inputs"]
+    assert [name for name in names if not hasattr(Trainer, name)] == []
 
 
 def test_a_data_set_has_a_fingerprint_that_follows_its_rows():
@@ -131,11 +128,24 @@ def test_a_step_without_labels_is_announced(tmp_path, caplog):
     assert "had no labels" in caplog.text
 
 
-def test_weights_in_half_precision(tmp_path, caplog):
-    with pytest.raises(lc.InputError, match="float16"):
-        train(tiny().half(), tmp_path)
-    train(tiny().bfloat16(), tmp_path)
-    assert "rounds away updates" in caplog.text
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_small_updates_reach_weights_that_came_in_half_precision(dtype, tmp_path):
+    found, wanted = tiny().to(dtype), tiny().to(dtype).float()
+    for model in (found, wanted):
+        train(model, tmp_path, learning_rate=1e-5)
+    assert all(map(torch.equal, found.parameters(), wanted.parameters()))
+
+
+def test_bfloat16_weights_are_kept_on_request(tmp_path):
+    model = tiny().bfloat16()
+    train(model, tmp_path, keep_bf16_weights=True)
+    assert model.dtype == torch.bfloat16
+
+
+def test_checkpoints_come_by_time_and_only_the_latest_of_those_stay(tmp_path):
+    train(tiny(), tmp_path, max_steps=7, save_strategy="steps", save_steps=3, save_minutes=1e-9)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"checkpoint-{step}" for step in (3, 4, 5, 6, 7)]
+    assert lc.LongCtxTrainingArguments(tmp_path).save_minutes == 10
 
 
 def test_resuming_needs_whole_files_and_the_optimiser(tmp_path):
@@ -156,73 +166,3 @@ def test_a_finished_run_takes_no_further_step(tmp_path):
         trainer = lc.LongCtxTrainer(model, lc.LongCtxTrainingArguments(str(tmp_path), **options), None, ROWS)
         assert trainer.train(resume_from_checkpoint=True).global_step == 3
     assert all(map(torch.equal, trained.parameters(), again.parameters()))
-
-
-def test_resuming_needs_the_same_data(tmp_path):
-    text = tmp_path / "texts" / "a.txt"
-    text.parent.mkdir()
-    text.write_text("one")
-    stages = recipe(tmp_path, f"output_dir: out\nresume: true\ndata: [{text.parent}]")
-    claim_folder(tmp_path / "out", stages)
-    text.write_text("one")
-    check_folder(tmp_path / "out", stages)
-    text.write_text("two")
-    os.utime(text, (0, 0))
-    with pytest.raises(lc.InputError, match="has changed"):
-        check_folder(tmp_path / "out", stages)
-
-
-def recipe(folder, text):
-    (folder / "recipe.yaml").write_text(f"model: m\n{text}")
-    return read_settings(folder / "recipe.yaml")
-
-
-def test_a_name_that_looks_like_a_number(tmp_path):
-    (stage,) = recipe(tmp_path, "output_dir: 1.10\ndata: [007, {path: 2.50, weight: 2}]")
-    assert stage.arguments["output_dir"] == "1.10"
-    assert stage.recipe.data == ["007", '{"path": "2.50", "weight": 2}']
-
-
-def test_dpo_has_its_own_learning_rate_and_a_resumed_run_keeps_its_own(tmp_path):
-    text = f"output_dir: {tmp_path / 'out'}\ndata: [d]\nresume: true\nstages: [{{}}, {{objective: dpo}}]"
-    assert [stage.arguments["learning_rate"] for stage in recipe(tmp_path, text)] == [5e-5, 1e-6]
-    claim_folder(tmp_path / "out", recipe(tmp_path, text + "\nlearning_rate: 5e-5"))
-    check_folder(tmp_path / "out", recipe(tmp_path, text))
-
-
-def test_a_bare_flag_is_true_as_in_stock_transformers():
-    (stage,) = read_settings(
-        None, ["--bf16", "--model", "m", "--data", "d", "--use_cpu", "--output_dir", "o", "--gradient_checkpointing"]
-    )
-    assert stage.arguments["bf16"] is stage.arguments["gradient_checkpointing"] is True
-
-
-ALIASES = "\n".join(["a0: &a0 [x]", *(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(12))])
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (ALIASES, "aliases stand for"),
-        ("learning_rate: -1", "learning_rate must be"),
-        ("report_to: nowhere", "not installed"),
-        ("stages: [{}, {push_to_hub: true}]", "push_to_hub belongs to the whole run"),
-        ("per_device_train_batch_size: 0", "per_device_train_batch_size must be"),
-        ("seed: -1", "seed must be"),
-        ("use_liger_kernel: true", "use_liger_kernel does not apply"),
-        ("fp16_full_eval: true", "takes no fp16_full_eval"),
-        ("do_predict: true", "takes no do_predict"),
-        ("resume_from_checkpoint: x", "Use --resume"),
-        ("save_strategy: best", "needs a metric_for_best_model"),
-        ("push_to_hub: true\nhub_strategy: checkpoint", "only its final model"),
-        ("objective: dop", "Did you mean 'dpo'"),
-        ("objective: dpo\npose: true", "A dpo stage takes no pose"),
-        ("objective: recall\nlora_rank: 2", "A recall stage takes no lora_rank"),
-        *((f"{key}: {10**20}", f"{key} must be") for key in ("max_length", "row_length", "chunk_size")),
-        (f"method_params: {{sliding_window: {10**20}}}", "sliding_window must be at most"),
-    ],
-    ids=lambda text: text[:20],
-)
-def test_recipes_that_are_refused(text, message, tmp_path):
-    with pytest.raises(lc.InputError, match=message):
-        recipe(tmp_path, f"output_dir: out\ndata: [d]\n{text}")

@@ -214,7 +214,7 @@ def test_bad_input_changes_nothing(options, message):
 def test_the_command(cli):
     cli(f"extend llama long --max-length {LENGTH} --dtype bfloat16")
     report = cli("window long short --data texts --keep 0.3 --window 16 --samples 1 --json")
-    model = lc.from_checkpoint("short")
+    model = lc.from_checkpoint("short", dtype="auto")
     assert model.config.full_attention_layers == report["full_layers"] and model.config.sliding_window == 16
     assert model.dtype == torch.bfloat16 and Path("short", "tokenizer.json").is_file()
     assert "What a window costs" in cli("window long shown --data texts --dtype float32 --samples 1")
@@ -224,13 +224,15 @@ def test_the_command(cli):
 
 def test_a_recipe_extends_windows_and_trains(cli):
     stages = [{"objective": "window", "window_params": {"keep": 0.3, "samples": 1}}, {"objective": "pretrain"}]
-    recipe = {"model": "llama", "data": "texts", "max_length": LENGTH, "max_steps": 1, "eval_documents": 0}
-    Path("recipe.yaml").write_text(json.dumps(recipe | {"stages": stages, "use_cpu": True}))
+    recipe = {"model": "llama", "data": "texts", "max_length": LENGTH, "method": "yarn", "max_steps": 1}
+    Path("recipe.yaml").write_text(json.dumps(recipe | {"stages": stages, "use_cpu": True, "eval_documents": 0}))
     cli("train recipe.yaml --output_dir run")
     first, last = lc.from_checkpoint("run/stage-1"), lc.from_checkpoint("run")
     assert len(last.config.window_layers) == 2 and last.config.window_layers == first.config.window_layers
     assert (last.config.rope["rope_type"], last.config.window_rope["rope_type"]) == ("yarn", "default")
     assert not torch.equal(first.lm_head.weight, last.lm_head.weight)
+    window, tuning = last.config.history["runs"]
+    assert (window["data"], window["extension"], tuning["extension"]["method"]) == (["texts"], None, "yarn")
     for bad, message in {"{keap: 0.5}": "Did you mean 'keep'", "{window: 1k}": "trained to"}.items():
         assert message in cli("train recipe.yaml --output_dir other --window_params", bad, fails=True)
     assert not Path("other").exists()

@@ -1,19 +1,26 @@
 """LoRA through peft."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from peft import LoraConfig, PeftModel, PeftModelForCausalLM
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_longctx.checkpoints.adapters.adapter import OUR_FILE, ignoring_stock_copies, ready_to_merge, saving_adapter
 from hf_longctx.checkpoints.adapters.stock_adapter import key_mapping, write_stock_form
+from hf_longctx.checkpoints.by_layer import Weights, merged_by_layer
 from hf_longctx.checkpoints.load import read_config
-from hf_longctx.messages import InputError, unknown
+from hf_longctx.messages import InputError, check_known
 from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.models.decoder import Decoder
 from hf_longctx.models.publishing import Pushing
 from hf_longctx.planning.stock import expert_weights
-from hf_longctx.training.recipe.fields import Recipe
+from hf_longctx.training.edits.edit import Edit
+
+_FUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}  # the experts keep these two in one matrix
 
 
 def add_lora(
@@ -27,44 +34,82 @@ def add_lora(
     """Wrap the model in a LoRA adapter that is saved with its context extension. `from_checkpoint` opens that folder.
 
     By default the blocks' linear layers and experts are adapted, with `alpha` twice the rank. `also_train` may name
-    "norms" and "embeddings", which are then trained in full.
+    "norms" and "embeddings", which are then trained in full. The experts hold `gate_proj` and `up_proj` in one
+    matrix, so either target adapts both.
     """
-    config = lora_config(model, rank, alpha, targets, also_train)
-    config.base_model_name_or_path = model.name_or_path or None
-    return Adapted(model, config)
+    return Lora(rank, alpha, targets, also_train or ()).attach(model)
 
 
-def with_lora(recipe: Recipe, model: CausalLM) -> CausalLM:
-    rank, alpha, also_train = recipe.lora_rank, recipe.lora_alpha, recipe.lora_also_train or ()
-    return add_lora(model, rank, alpha=alpha, targets=recipe.lora_targets, also_train=also_train) if rank else model
+@dataclass(frozen=True)
+class Lora(Edit):
+    """The arguments of `add_lora`, as an edit."""
+
+    rank: int
+    alpha: float | None = None
+    targets: Sequence[str] | None = None
+    also_train: Sequence[str] = ()
+
+    def attach(self, model: PreTrainedModel) -> PeftModel:
+        Decoder(model).require_merged()
+        config = self.peft_config(model)
+        config.base_model_name_or_path = model.name_or_path or None
+        return Adapted(model, config)
+
+    @contextlib.contextmanager
+    def disabled(self, edited: PeftModel) -> Iterator[None]:
+        trained = [parameter for parameter in edited.parameters() if parameter.requires_grad]
+        with edited.disable_adapter():
+            for parameter in trained:  # peft freezes an adapter that it switches off, and FSDP would remember that
+                parameter.requires_grad_()
+            yield
+
+    def merge(self, edited: PeftModel) -> PreTrainedModel:
+        return edited.merge_and_unload()
+
+    def remove(self, edited: PeftModel) -> PreTrainedModel:
+        return edited.unload()
+
+    def merge_by_layer(self, edited: PeftModel) -> tuple[PreTrainedModel, Iterator[Weights]]:
+        return merged_by_layer(edited)
+
+    def peft_config(self, model: PreTrainedModel) -> LoraConfig:
+        """Return peft's config for this model. A name that the model does not have is refused."""
+        modules, experts = self._targets(model)
+        is_tied = getattr(model.config, "tie_word_embeddings", False)
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.rank,
+            lora_alpha=self.alpha or 2 * self.rank,
+            target_modules=modules,
+            target_parameters=[f"experts.{name}" for name in experts] or None,
+            modules_to_save=self._trained_in_full(model, is_tied) or None,
+            ensure_weight_tying=is_tied and "embeddings" in self.also_train,
+        )
+
+    def _targets(self, model: PreTrainedModel) -> tuple[list[str], list[str]]:
+        """Return the names of the linear layers and of the experts' matrices that are adapted."""
+        linear = {_short_name(name) for name, module in model.named_modules() if _is_linear(module)}
+        experts = {name.rpartition(".")[2] for name, _ in expert_weights(model)}
+        fused = {name: whole for name, whole in _FUSED.items() if whole in experts}
+        check_known("LoRA target", self.targets or (), sorted({*linear, *experts, *fused}))
+        if self.targets:
+            chosen = {*self.targets, *(fused[name] for name in self.targets if name in fused)}
+        else:
+            chosen = (linear | experts) - {_name_of(model.get_output_embeddings(), model)}
+        return sorted(chosen & linear), sorted(chosen & experts)
+
+    def _trained_in_full(self, model: PreTrainedModel, is_tied: bool) -> list[str]:
+        table, head = model.get_input_embeddings(), model.get_output_embeddings()
+        parts = {
+            "norms": [name for name, module in model.named_modules() if _is_norm(module)],
+            "embeddings": [_name_of(module, model) for module in ([table] if is_tied else [table, head])],
+        }
+        check_known("part to train", self.also_train, parts)
+        return [name for part in dict.fromkeys(self.also_train) for name in parts[part]]
 
 
-def lora_config(
-    model: CausalLM, rank: int, alpha: float | None, targets: Sequence[str] | None, also_train: Sequence[str] | None
-) -> LoraConfig:
-    """peft's config for the arguments of `add_lora`. A name that the model does not have is refused."""
-    linear = {_short_name(name) for name, module in model.named_modules() if _is_linear(module)}
-    experts = {name.rpartition(".")[2] for name, _ in expert_weights(model)}
-    if wrong := sorted(set(targets or ()) - linear - experts):
-        raise unknown("LoRA target", wrong[0], sorted(linear | experts))
-    names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
-    table, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
-    chosen, tied = set(targets or (linear | experts) - {head}), getattr(model.config, "tie_word_embeddings", False)
-    parts = {
-        "norms": [name for name, module in model.named_modules() if _is_norm(module)],
-        "embeddings": [table] if tied else [table, head],
-    }
-    if wrong := sorted(set(also_train or ()) - parts.keys()):
-        raise unknown("part to train", wrong[0], parts)
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=alpha or 2 * rank,
-        target_modules=sorted(chosen & linear),
-        target_parameters=[f"experts.{name}" for name in sorted(chosen & experts)] or None,
-        modules_to_save=[name for part in also_train or () for name in parts[part]] or None,
-        ensure_weight_tying=tied and "embeddings" in (also_train or ()),
-    )
+def _name_of(part: nn.Module, model: nn.Module) -> str:
+    return next(name.rpartition(".")[2] for name, module in model.named_modules() if module is part)
 
 
 def _short_name(module: str) -> str:

@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 
 import torch
 from accelerate.utils import parse_flag_from_env
-from transformers import PreTrainedConfig, TrainingArguments
+from transformers import TrainingArguments
 
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.messages import LARGEST_SIZE, InputError
-from hf_longctx.models.stock.config import StockConfig, needs_our_backbone
+from hf_longctx.models import features
 
-LONG_ROW_OPTIONS = ("offload_checkpoints", "chunk_size", "carry_state", "sequence_parallel_size")
 _COUNTS = ("chunk_size", "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 _RANGES = {
     **dict.fromkeys(_COUNTS, (1, LARGEST_SIZE)),
     **dict.fromkeys(("adam_beta1", "adam_beta2", "label_smoothing_factor"), (0, 1)),
-    **dict.fromkeys(("learning_rate", "weight_decay", "adam_epsilon"), (0, LARGEST_SIZE)),
+    **dict.fromkeys(("learning_rate", "weight_decay", "adam_epsilon", "save_minutes"), (0, LARGEST_SIZE)),
     "seed": (0, 2**32 - 1),
 }
 _FSDP_WRAPPING = ("activation_checkpointing", "auto_wrap_policy", "min_num_params", "xla")
@@ -33,11 +32,10 @@ def refuse_for_our_models(args: TrainingArguments) -> None:
         raise InputError(f"These models are sharded and checkpointed by block. Remove {keys[0]} from fsdp_config.")
 
 
-def refuse_for_stock_class(args: TrainingArguments, config: PreTrainedConfig) -> None:
-    """Refuse the ways of reading a long row that pass states between layers' calls, which only our backbone does."""
-    for name, unset in {"chunk_size": None, "carry_state": False, "sequence_parallel_size": 1}.items():
-        if isinstance(config, StockConfig) and getattr(args, name, unset) != unset:
-            raise needs_our_backbone(name, config)
+def long_row_features(args: TrainingArguments) -> list[features.Feature]:
+    """Return the ways of reading a long row that the arguments ask for. Not every model has them."""
+    unset: dict[features.Feature, object] = {"chunk_size": None, "carry_state": False, "sequence_parallel_size": 1}
+    return [name for name, default in unset.items() if getattr(args, name, default) != default]
 
 
 def default_bf16(arguments: Mapping[str, object]) -> bool:
@@ -63,6 +61,8 @@ class LongCtxTrainingArguments(TrainingArguments):
     chunk_size: int | None = field(default=None, metadata={"help": "Train on a row this many tokens at a time."})
     carry_state: bool = field(default=False, metadata={"help": "Start Mamba layers where the last row ended."})
     sequence_parallel_size: int = field(default=1, metadata={"help": "Ranks that share each row."})
+    save_minutes: float = field(default=10, metadata={"help": "The most minutes between checkpoints; 0 for no limit."})
+    keep_bf16_weights: bool = field(default=False, metadata={"help": "Train bfloat16 weights without casting them."})
 
     def __post_init__(self) -> None:
         if self.bf16 is None:

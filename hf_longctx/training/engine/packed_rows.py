@@ -2,12 +2,14 @@
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from hf_longctx.inference.losses import evaluating
-from hf_longctx.messages import InputError
+from hf_longctx.models.causal_lm import next_labels
 
-_PROBE_TOKENS = 8
+
+def targets_of(batch: dict[str, Tensor]) -> Tensor:
+    """Return each token's target: the next label of its own document."""
+    boundaries = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
+    return next_labels(batch["labels"], *(batch.get(name) for name in boundaries))
 
 
 def document_lengths(batch: dict[str, Tensor]) -> Tensor | None:
@@ -26,26 +28,3 @@ def add_neftune_noise(embeddings: Tensor, alpha: float, lengths: Tensor | None) 
     tokens = length if lengths is None else lengths[..., None].to(embeddings.device)
     noise = torch.empty_like(embeddings).uniform_(-1, 1) * (alpha / (tokens * width) ** 0.5)
     return embeddings + noise.to(embeddings.dtype)
-
-
-def check_keeps_documents_apart(model: PreTrainedModel) -> None:
-    """Refuse a foreign model whose logits for a document depend on the one before it in the row.
-
-    This takes the gradient of the second document's logits by the first one's embeddings, which is exactly zero in a
-    model that keeps them apart.
-    """
-    table, found = model.get_input_embeddings(), list[Tensor]()
-
-    def watch(_: object, __: object, output: Tensor) -> Tensor:
-        found.append(output.detach().requires_grad_())
-        return found[-1].clone()  # some models scale it in place
-
-    ids = torch.arange(2 * _PROBE_TOKENS, device=table.weight.device)[None]
-    with table.register_forward_hook(watch), evaluating(model), torch.enable_grad():
-        logits = model(input_ids=ids, position_ids=ids % _PROBE_TOKENS, use_cache=False).logits
-        (gradient,) = torch.autograd.grad(logits[:, _PROBE_TOKENS:].float().square().sum(), found[0])
-    if gradient[:, :_PROBE_TOKENS].any():
-        raise InputError(
-            f"{type(model).__name__} lets the documents of a packed row see each other. "
-            "Convert it with from_checkpoint if its family is supported, or use a collator that pads."
-        )

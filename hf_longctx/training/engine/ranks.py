@@ -1,8 +1,9 @@
 """Shards a model with FSDP2, gathers it again, and hands batches around a group of ranks that share each row."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, cast
 
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from hf_longctx.checkpoints.by_layer import Weights, layers_of, read_layer, weights_by_layer
+from hf_longctx.checkpoints.by_layer import Weights, layers_of, read_layer, save_by_layer, weights_by_layer
 from hf_longctx.messages import InputError
+from hf_longctx.models.decoder import Decoder
 from hf_longctx.models.memory.heap import release_freed_memory
 
 
@@ -39,6 +41,11 @@ def shard(model: nn.Module, accelerator: Accelerator) -> None:
     vars(model)["is_sharded_by_layer"] = True
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether `shard` has split the model."""
+    return vars(model).get("is_sharded_by_layer", False)
+
+
 def reshard(model: nn.Module) -> None:
     """Drop the whole weights that a pass without backward has left gathered."""
     for module in model.modules():
@@ -57,7 +64,7 @@ def gather_by_layer(model: nn.Module, keep: bool) -> Iterator[Weights] | None:
     return None
 
 
-def gather_adapter(model: nn.Module, keep: bool) -> Weights:
+def gather_trained(model: nn.Module, keep: bool) -> Weights:
     """Gather the weights that are trained, and the embeddings and the head, which peft saves if tokens were added."""
     reshard(model)
     inside = {id(parameter) for layer in layers_of(model).values() for parameter in layer.parameters()}
@@ -77,8 +84,20 @@ def _gathered(weights: Weights, keep: bool) -> Weights:
     return found
 
 
-def batches_of(group: dist.ProcessGroup, own: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """Give every rank the batches of all. The data and its order are then those of plain data parallelism."""
+def save_gathered(model: nn.Module, folder: Path, save: Callable[[Weights], object], writes: bool) -> None:
+    """Save a model that `shard` has split, without ever holding all of it. Every rank must call this."""
+    if Decoder(model).has_adapter:
+        if weights := gather_trained(model, keep=writes):
+            save(weights)
+    elif layers := gather_by_layer(model, keep=writes):
+        save_by_layer(model, layers, folder, save)
+
+
+def batches_of(group: dist.ProcessGroup, own: dict[str, Any]) -> list[dict[str, Any]]:
+    """Give every rank the batches of all, each with its `sequence_group`, for them to work through together.
+
+    The data and its order are then those of plain data parallelism.
+    """
     batches = [own] * group.size()
     dist.all_gather_object(batches, {k: v.cpu() if isinstance(v, Tensor) else v for k, v in own.items()}, group)
-    return batches
+    return [batch | {"sequence_group": group} for batch in batches]

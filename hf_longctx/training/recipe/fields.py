@@ -1,77 +1,131 @@
-"""The settings of `hf-longctx train`, other than transformers' training arguments."""
+"""The base of every group of settings, and the settings that belong to a whole run."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import enum
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from hf_longctx.data.rows import Overflow, Strategy
-from hf_longctx.messages import InputError, check_sizes
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from hf_longctx.messages import InputError, check_known, check_sizes
+from hf_longctx.training.recipe.lengths import read_length
+from hf_longctx.training.recipe.yaml_text import read_mapping
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+SourceSetting = str | dict[str, Any]  # what `as_source` takes
+
+# Marks a setting that changes what a stage learns. If no stage can heed it, it is refused and not merely named.
+BINDING = object()
 
 
-def _setting(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+def _as_length(value: object, info: ValidationInfo) -> object:
+    return read_length(value, (info.context or {}).get("model")) if isinstance(value, str) else value
 
 
-@dataclass
-class Recipe:
-    model: str | None = _setting(None, "The checkpoint to start from: a Hub id or a folder.")
-    architecture: dict | None = _setting(None, "Or the config fields of a new model; with `mixers`, a hybrid.")
-    tokenizer: str | None = _setting(None, "A Hub id or a folder. Default: the model's.")
-    dtype: Dtype = _setting("auto", "The weights' type. Default: the checkpoint's for LoRA on a GPU, else float32.")
+Length = Annotated[int, BeforeValidator(_as_length)]  # such as 16k, or 4x of the model in the validation's context
 
-    max_length: int | None = _setting(None, "The context length to reach, such as 16k or 4x. Default: the model's.")
-    method: str | None = _setting(None, "How to extend. Default: yarn, or for recall what suits the family.")
-    method_params: dict | None = _setting(None, "The method's parameters, such as {rope_theta: 500000}.")
 
-    objective: str = _setting("sft", "pretrain (on every token), sft (on answers only), dpo, recall or window.")
-    dpo_params: dict | None = _setting(None, "Fields of TRL's DPOConfig, such as {beta: 0.1}.")
+class Settings(BaseModel):
+    """Settings as users write them. One value may stand for a list of one, and YAML text for a mapping."""
 
-    data: list[str] | None = _setting(None, "Files, folders, Hub names, builtin:python, or {path: ..., weight: ...}.")
-    columns: dict | None = _setting(None, "Other names for a record's fields, such as {text: body}.")
-    skip_bad_rows: bool = _setting(False, "Count and leave out faulty records, and do not stop at the first.")
-    streaming: bool = _setting(False, "Read the data while training. Needs max_steps.")
-    eval_data: list[str] | None = _setting(None, "Held-out text. Default: the ends of the longest documents.")
-    eval_documents: int = _setting(4, "How many documents to measure perplexity and the verdict on; 0 for none.")
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    row_length: int | None = _setting(None, "Tokens per packed row. Default: max_length; for DPO, the original length.")
-    packing: Strategy = _setting("best_fit", "How rows are filled: best_fit or concatenate.")
-    overflow: Overflow = _setting("split", "For a document longer than a row: split, truncate or drop.")
-    cut_answers: bool = _setting(False, "Cut a long chat anywhere, and not only after an answer.")
-    across_documents: bool = _setting(False, "Let the documents of a row see each other.")
-    pose: bool = _setting(False, "Spread the positions of shorter rows over max_length (PoSE).")
+    @classmethod
+    def read(cls, values: Mapping[str, object], model: str | None = None) -> Self:
+        """Validate the values, or raise an `InputError` for the first fault. `model` is needed for a length like 4x."""
+        try:
+            return cls.model_validate(values, context={"model": model})
+        except ValidationError as error:
+            raise _input_error(error) from None
 
-    lora_rank: int = _setting(0, "The rank of LoRA; 0 trains every weight.")
-    lora_alpha: float | None = _setting(None, "Default: twice the rank.")
-    lora_targets: list[str] | None = _setting(
-        None, "Layers to adapt. Default: all linear layers and experts, but not the head."
+    @model_validator(mode="before")
+    @classmethod
+    def _known_names(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            check_known("setting", map(str, values), cls.model_fields)
+        return values
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _in_any_shape(cls, value: Any, info: ValidationInfo) -> Any:
+        name = str(info.field_name)
+        kinds = kinds_of(cls.model_fields[name].annotation)
+        if isinstance(value, list) and list not in kinds:
+            if len(value) != 1:
+                raise InputError(f"{name} takes one value, not a list.")
+            value = value[0]
+        if isinstance(value, bool) and bool not in kinds:  # YAML reads the strategy `no` as false
+            return "yes" if value else "no"
+        if isinstance(value, str | dict) and kinds == {list}:
+            return [value]
+        if isinstance(value, str) and kinds == {dict}:
+            return read_mapping(value, name)
+        return value
+
+    @model_validator(mode="after")
+    def _not_too_large(self) -> Self:
+        for name, value in self:
+            check_sizes(value if isinstance(value, dict) else {name: value})
+        return self
+
+
+def kinds_of(annotation: Any) -> set[type]:
+    """Return the plain types that an annotation admits, apart from None. A group of settings counts as a dict."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return kinds_of(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return set().union(*map(kinds_of, arguments))
+    if origin is Literal:
+        return set(map(type, arguments))
+    kind = origin or annotation
+    if issubclass(kind, BaseModel | enum.Enum):
+        return {dict if issubclass(kind, BaseModel) else str}
+    return {kind} - {types.NoneType}
+
+
+def _input_error(error: ValidationError) -> InputError:
+    first = error.errors()[0]
+    if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
+        return cause
+    return InputError(f"{first['loc'][0]}: {first['msg']}, not {first['input']!r}.")
+
+
+class RunSettings(Settings):
+    """The settings that stand at the top of a recipe, and in none of its stages."""
+
+    model: str | None = Field(None, description="The checkpoint to start from: a Hub id or a folder.")
+    architecture: dict[str, Any] | None = Field(
+        None, description="Or the config fields of a new model; with `mixers`, a hybrid."
     )
-    lora_also_train: list[str] | None = _setting(None, "What to train in full beside LoRA: norms, embeddings.")
-    load_in_4bit: bool = _setting(False, "Train LoRA on weights in 4 bits (QLoRA), and merge it into the plain ones.")
+    tokenizer: str | None = Field(None, description="A Hub id or a folder. Default: the model's.")
+    output_dir: str = Field("", description="A new or empty folder for the model.")
+    resume: bool = Field(False, description="Go on with the run in output_dir, from its last whole checkpoint.")
+    eval_questions: str | None = Field(None, description="A file of your own questions, for the verdict.")
+    verdict_rows: int | None = Field(None, ge=1, description="The most rows that the verdict may read.")
+    push_failed: bool = Field(False, description="With push_to_hub, also push a model whose verdict has failed.")
 
-    resume: bool = _setting(False, "Go on with the run in output_dir, from its last whole checkpoint.")
+    @property
+    def output(self) -> Path:
+        return Path(self.output_dir).expanduser()
 
-    window_params: dict | None = _setting(None, "For a window stage: arguments of window_layers, such as {keep: 0.25}.")
-
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if not self.output_dir:
+            raise InputError("Give an output_dir for the trained model.")
         if (self.model is None) == (self.architecture is None):
             raise InputError("Give either a model to start from, or the architecture of a new one.")
         if self.architecture is not None and self.tokenizer is None:
             raise InputError("A new architecture needs a tokenizer.")
-        if not self.data:
-            raise InputError("Give the data to train on.")
-        if not self.lora_rank and (self.lora_alpha or self.lora_targets or self.lora_also_train):
-            raise InputError("lora_alpha, lora_targets and lora_also_train need a lora_rank.")
-        if self.load_in_4bit and not self.lora_rank:
-            raise InputError("Weights in 4 bits cannot be trained themselves, so load_in_4bit needs a lora_rank.")
-        check_sizes(vars(self) | (self.architecture or {}) | (self.method_params or {}))
-        for name, least in {"max_length": 2, "row_length": 2, "eval_documents": 0, "lora_rank": 0}.items():
-            if (value := getattr(self, name)) is not None and value < least:
-                raise InputError(f"{name} must be at least {least}, not {value}.")
-
-
-@dataclass(frozen=True)
-class Stage:
-    recipe: Recipe
-    arguments: dict[str, Any]  # of LongCtxTrainingArguments
-    given: frozenset[str]  # the names of both kinds that the user set
+        return self

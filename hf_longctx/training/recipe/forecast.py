@@ -1,22 +1,32 @@
 """Tells what a stage will cost: its tokens and steps, its memory, and its time from a few trial steps."""
 
+import contextlib
 import math
 import tempfile
 import time
 from dataclasses import replace
-from typing import TypedDict
+from pathlib import Path
+from typing import NamedTuple, TypedDict
 
-from transformers import PreTrainedTokenizerBase, PrinterCallback, TrainerCallback, TrainerControl, TrainingArguments
+import psutil
+import torch
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.data.pack import document_lengths
-from hf_longctx.training.objectives import OBJECTIVES
-from hf_longctx.training.recipe.plan import step_memory
-from hf_longctx.training.recipe.stage import StagePlan
-from hf_longctx.training.recipe.stage_data import Rows, StageData
+from hf_longctx.messages import logger
+from hf_longctx.planning.memory import Setup, training_bytes
+from hf_longctx.planning.steps import skeleton
+from hf_longctx.training.engine.phases import PhaseRunner
+from hf_longctx.training.stages.base.data import Rows, StageData
+from hf_longctx.training.stages.base.plan import StagePlan
+from hf_longctx.training.stages.base.run import begin_work
+from hf_longctx.training.stages.base.weights import weight_dtype
 
 _MOST_STEPS, _ENOUGH_SECONDS = 5, 20
 _WITHOUT_TRACE = {"save_strategy": "no", "eval_strategy": "no", "eval_on_start": False, "load_best_model_at_end": False}
-_WITHOUT_TRACE |= {"report_to": "none", "logging_strategy": "no", "lr_scheduler_type": "constant"}
+_WITHOUT_TRACE |= {"report_to": "none", "logging_strategy": "no", "logging_first_step": False, "disable_tqdm": True}
+_WITHOUT_TRACE |= {"lr_scheduler_type": "constant", "lr_scheduler_kwargs": None, "enable_jit_checkpoint": False}
 
 
 class Forecast(TypedDict):
@@ -33,20 +43,20 @@ class Forecast(TypedDict):
 
 
 def forecast(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> Forecast:
-    objective = OBJECTIVES[plan.recipe.objective]
-    args, is_stream = objective.arguments(plan), plan.recipe.streaming
+    args, is_stream = plan.training_arguments(), plan.stage.streams()
     rows, memory = None if is_stream or data.rows is None else len(data.rows), step_memory(plan, args)
     steps = args.max_steps if args.max_steps > 0 else _steps_for(rows, args) if rows else None
-    can_try = objective.uses_trainer and (memory is None or memory.needed <= memory.present)
+    fits = memory is None or memory.needed <= memory.present
+    clock = _try_phases(plan, tokenizer, data) if plan.stage.trains and fits else _Clock()
     return {
-        "objective": plan.recipe.objective,
+        "objective": plan.stage.objective,
         "max_length": plan.length,
         "tokens": None if is_stream else sum(map(_tokens_in, data.parts if data.rows is None else [data.rows])),
         "rows": rows,
-        "steps": steps,
+        "steps": clock.steps or (steps if plan.stage.trains else None),
         "memory_bytes": memory.needed if memory else None,
         "device_bytes": memory.present if memory else None,
-        "seconds": steps * _seconds_per_step(plan, tokenizer, data) if steps and can_try else None,
+        "seconds": clock.seconds if clock.steps else None,
     }
 
 
@@ -61,28 +71,74 @@ def _steps_for(rows: int, args: TrainingArguments) -> int:
     return math.ceil(args.num_train_epochs * max(math.ceil(batches / args.gradient_accumulation_steps), 1))
 
 
-def _seconds_per_step(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> float:
-    """Time the stage's own trainer. Its model has random weights, since an earlier stage has not made the real ones."""
-    pairs = {name: value for name, value in (plan.recipe.dpo_params or {}).items() if "precompute" not in name}
-    pairs["precompute_ref_log_probs"] = False  # so that each step's time holds the reference's
-    with tempfile.TemporaryDirectory() as scratch:
-        changes = {"output_dir": scratch, "max_steps": _MOST_STEPS, "lr_scheduler_kwargs": None, "disable_tqdm": True}
-        arguments = plan.arguments | _WITHOUT_TRACE | changes
-        trial = replace(plan, recipe=replace(plan.recipe, dpo_params=pairs), arguments=arguments, start=None)
-        objective, clock = OBJECTIVES[plan.recipe.objective], _Clock()
-        args = objective.arguments(trial)
-        trainer = objective.trainer(trial, tokenizer, data, trial.load_model(args.device, by_layer=bool(args.fsdp)))
-        trainer.remove_callback(PrinterCallback)  # the loss of random weights means nothing
-        trainer.add_callback(clock)
-        trainer.train()
-    return (clock.ends[-1] - clock.ends[0]) / (len(clock.ends) - 1)  # the first step also compiles the kernels
-
-
 class _Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.ends: list[float] = []
+    """Stops each phase after a few steps, and adds up the steps and the time that the whole phases would take."""
 
-    def on_step_end(self, args: TrainingArguments, state: object, control: TrainerControl, **kwargs: object) -> None:
-        self.ends.append(time.perf_counter())
-        if args.world_size == 1 and self.ends[-1] - self.ends[0] > _ENOUGH_SECONDS:  # ranks must stop together
+    def __init__(self) -> None:
+        self.steps = 0
+        self.seconds = 0.0
+        self.times: list[float] = []  # when the present phase began, and when each of its steps ended
+
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
+        self.times = [time.perf_counter()]
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self.times.append(time.perf_counter())
+        is_late = args.world_size == 1 and self.times[-1] - self.times[1] > _ENOUGH_SECONDS  # ranks must stop together
+        if is_late or state.global_step >= _MOST_STEPS:
             control.should_training_stop = True
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: object, **_: object) -> None:
+        times = self.times[1:] if state.global_step > 1 else self.times  # the first step also compiles the kernels
+        self.steps += state.max_steps
+        self.seconds += state.max_steps * (times[-1] - times[0]) / (len(times) - 1)
+
+
+def _try_phases(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> _Clock:
+    """Time the stage's own phases. The model has random weights, since an earlier stage has not made the real ones."""
+    clock = _Clock()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(None):  # their loss means nothing
+        trial = replace(plan, folder=Path(scratch), start=None)
+        work = begin_work(trial, tokenizer, data, is_trial=True)
+        runner = PhaseRunner(work.model, trial.folder, trial.training_arguments, [clock])
+        for phase in plan.stage.phases(work):
+            runner.run(replace(phase, arguments={**phase.arguments, **_WITHOUT_TRACE}, evaluate_at_end=False))
+    return clock
+
+
+class StepMemory(NamedTuple):
+    tokens: int  # that a device holds at a time
+    needed: int  # bytes, as is the next
+    present: int
+
+
+def step_memory(plan: StagePlan, args: TrainingArguments) -> StepMemory | None:
+    """Predict a step's memory, if the planner knows this kind of device and the stage trains on long rows."""
+    tokens = (plan.stage.longest_row(plan.length) or 0) * args.per_device_train_batch_size
+    if args.device.type not in ("cpu", "cuda") or not tokens:
+        return None
+    on_cpu, dtype, lora = args.device.type == "cpu", weight_dtype(plan, args.device), plan.stage.lora()
+    weights = ((plan.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)).itemsize
+    setup = Setup(
+        itemsize=2 if args.mixed_precision in ("bf16", "fp16") else weights,
+        weight_itemsize=weights,
+        lora_rank=lora.rank if lora else 0,
+        checkpointing=bool(getattr(args, CHECKPOINTING)),
+        offload=args.offload_checkpoints,
+        chunk_size=args.chunk_size,
+        shards=args.world_size if args.fsdp else 1,
+        sequence_parallel_size=args.sequence_parallel_size,
+        on_cpu=on_cpu,
+        bits=plan.bits,
+    )
+    needed = sum(training_bytes(skeleton(plan.config), tokens, 0, setup).values())
+    present = psutil.virtual_memory().total if on_cpu else torch.cuda.get_device_properties(args.device).total_memory
+    return StepMemory(tokens, needed, present)
+
+
+def warn_if_too_large(plan: StagePlan) -> None:
+    if (memory := step_memory(plan, plan.training_arguments())) and memory.needed > memory.present:
+        logger.warning(
+            f"This run will not fit: a step of {memory.tokens:,} tokens needs about {memory.needed / 1e9:,.0f} GB, and "
+            f"the device has {memory.present / 1e9:,.0f} GB. `hf-longctx plan` with --memory shows what would."
+        )

@@ -1,123 +1,147 @@
-"""Runs a recipe: it checks all settings and reads all data, runs each stage, and gives the verdict."""
+"""Runs a recipe: it checks all settings and reads all data, runs each stage, gives the verdict and pushes the model."""
 
 import contextlib
-import gc
-import json
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
-import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import TrainingArguments
 
 from hf_longctx.checkpoints.load import read_config
 from hf_longctx.evaluation.reports.files import REPORT, headline
-from hf_longctx.evaluation.saved_verdict import verdict_on
-from hf_longctx.evaluation.verdict import VerdictReport
+from hf_longctx.hub.folder import read_json
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, logger
-from hf_longctx.outputs.whole import write_json
-from hf_longctx.training.engine.arguments import LongCtxTrainingArguments
-from hf_longctx.training.engine.publishing_trainer import repository_for
-from hf_longctx.training.objectives import OBJECTIVES
-from hf_longctx.training.recipe.fields import Stage
-from hf_longctx.training.recipe.forecast import Forecast, forecast
+from hf_longctx.models.extension import as_trained
+from hf_longctx.outputs.whole import locked, write_json
+from hf_longctx.training.engine.publishing import repository_for
+from hf_longctx.training.recipe import resume
+from hf_longctx.training.recipe.forecast import Forecast, forecast, warn_if_too_large
 from hf_longctx.training.recipe.plan import new_config, plan_stages
-from hf_longctx.training.recipe.resume import check_folder, claim_folder, only_run_in, settle_precision
-from hf_longctx.training.recipe.stage import StagePlan, StageReport
-from hf_longctx.training.recipe.stage_data import StageData, may_have_trained_on
+from hf_longctx.training.recipe.settings import Recipe
 from hf_longctx.training.recipe.tracking import perplexities, track
+from hf_longctx.training.recipe.verdict import give_verdict, has_failed
+from hf_longctx.training.stages.base.data import StageData
+from hf_longctx.training.stages.base.plan import StageReport
+from hf_longctx.training.stages.base.run import run_stage
 
 
-def run_recipe(stages: list[Stage]) -> StageReport | None:
+def run_recipe(recipe: Recipe) -> StageReport | None:
     """Run the stages that are not finished yet. The first rank returns the last one's report."""
-    shared = LongCtxTrainingArguments(**stages[0].arguments)
-    with only_run_in(Path(shared.output_dir)) if shared.should_save else contextlib.nullcontext():
-        return _run_stages(stages, shared)
+    args = _shared_arguments(recipe)
+    with locked(recipe.run.output) if args.should_save else contextlib.nullcontext():
+        report = Job(recipe, args).run()
+    return report if args.process_index == 0 else None
 
 
-def dry_run(stages: list[Stage]) -> dict[str, list[Forecast]] | None:
+def dry_run(recipe: Recipe) -> dict[str, list[Forecast]] | None:
     """Check all that a run checks, and forecast its unfinished stages. Nothing is written to `output_dir`."""
-    shared = LongCtxTrainingArguments(**stages[0].arguments)
-    _, tokenizer, plans, data = _prepare(stages, shared)
-    found = [forecast(plan, tokenizer, own_data) for plan, own_data in zip(plans, data) if own_data]
-    return {"stages": found} if shared.process_index == 0 else None
+    job = Job(recipe, _shared_arguments(recipe))
+    found = [forecast(job.plans[index], job.tokenizer, job.data_of(index)) for index in job.unfinished]
+    return {"stages": found} if job.args.process_index == 0 else None
 
 
-def _prepare(
-    stages: list[Stage], shared: LongCtxTrainingArguments
-) -> tuple[list[Stage], PreTrainedTokenizerBase, list[StagePlan], list[StageData | None]]:
-    """Settle and check the settings, plan the stages, and read the data of those that are not finished."""
-    first, output = stages[0].recipe, Path(shared.output_dir)
-    stages = settle_precision(output, stages)
-    check_folder(output, stages)
-    config = read_config(first.model)[1] if first.model else None
-    tokenizer = load_tokenizer(first.tokenizer or str(first.model))
-    config = config or new_config(first, tokenizer)
-    if len(tokenizer) > config.vocab_size:
-        raise InputError(f"The tokenizer has {len(tokenizer):,} tokens, but the model only {config.vocab_size:,}.")
-    plans = plan_stages(stages, config, output)
-    with shared.main_process_first(desc="reading the data"):  # a stage's report is written last, when it is finished
-        data = [None if (plan.folder / REPORT).is_file() else _read_data(plan, tokenizer) for plan in plans]
-    return stages, tokenizer, plans, data
+def _shared_arguments(recipe: Recipe) -> TrainingArguments:
+    return recipe.stages[0].arguments.build(output_dir=recipe.run.output_dir)
 
 
-def _run_stages(stages: list[Stage], shared: LongCtxTrainingArguments) -> StageReport | None:
-    output = Path(shared.output_dir)
-    stages, tokenizer, plans, data = _prepare(stages, shared)
-    shared.distributed_state.wait_for_everyone()  # every rank has seen the folder unused
-    repository = repository_for(shared) if shared.push_to_hub and shared.process_index == 0 else None
-    if shared.should_save:
-        claim_folder(output, stages)
+class Job:
+    """A recipe whose settings are checked, whose stages are planned, and whose data is read."""
 
-    reports: list[StageReport] = []
-    for number, (plan, own_data) in enumerate(zip(plans, data), 1):
-        logger.info(f"Stage {number} " + (f"of {len(plans)}: {plan.recipe.objective}." if own_data else "is finished."))
-        if own_data is None:
-            reports.append(json.loads((plan.folder / REPORT).read_bytes()))
-            continue
-        objective = OBJECTIVES[plan.recipe.objective]
-        report = objective.run(plan, tokenizer, own_data)
-        reports.append(report | {"earlier_stages": list(reports) if plan.folder == output else []})
-        if shared.should_save:
-            write_json(plan.folder / REPORT, reports[-1])
-            track(plan, report, perplexities(report), () if objective.uses_trainer else report["log"])
-        shared.distributed_state.wait_for_everyone()
-    if shared.should_save and "verdict" not in reports[-1]:  # apart from the stage, so that stopping it loses nothing
-        reports[-1]["verdict"] = verdict = _verdict(plans, data, tokenizer, shared.device)
-        write_json(output / REPORT, reports[-1])
-        track(plans[-1], reports[-1], headline(verdict) if verdict else {})
-    if repository:
-        logger.info(f"Pushed: {repository.upload(output).commit_url}")
-    return reports[-1] if shared.process_index == 0 else None
+    def __init__(self, recipe: Recipe, args: TrainingArguments) -> None:
+        stored = resume.read_stored(recipe)
+        self.is_new = stored is None
+        self.recipe = resume.settle(recipe, stored)
+        self.args = args
 
+        run = recipe.run
+        if run.eval_questions and not Path(run.eval_questions).expanduser().exists():
+            raise InputError(f"There is no file {run.eval_questions}.")
+        config = read_config(run.model)[1] if run.model else None
+        self.tokenizer = load_tokenizer(run.tokenizer or str(run.model))
+        config = config or new_config(recipe, self.tokenizer)
+        if len(self.tokenizer) > config.vocab_size:
+            sizes = f"{len(self.tokenizer):,} tokens, but the model only {config.vocab_size:,}"
+            raise InputError(f"The tokenizer has {sizes}.")
 
-def _read_data(plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> StageData:
-    data, arguments = OBJECTIVES[plan.recipe.objective].data(plan, tokenizer), plan.arguments
-    evaluates = arguments["eval_strategy"] != "no" or arguments["eval_on_start"]
-    if evaluates and data.rows is not None and not data.eval_rows:
-        raise InputError("eval_strategy and eval_on_start need held-out data, and there is none. Give eval_data.")
-    return data
+        if stored and stored["format_version"] == 1:
+            self.plans = resume.as_in_first_format(plan_stages(self.recipe, config, adds_recall=False))
+        else:
+            self.plans = plan_stages(self.recipe, config)
+        # A stage's report is written last, when it is finished.
+        self.unfinished = [index for index, plan in enumerate(self.plans) if not (plan.folder / REPORT).is_file()]
+        self._data: dict[int, StageData] = {}
+        with args.main_process_first(desc="reading the data"):
+            for index in self.unfinished:
+                self.data_of(index)
+        for index in self.unfinished:
+            warn_if_too_large(self.plans[index])
+            if self.is_new:
+                self._check_reach(index)
 
+    def data_of(self, index: int) -> StageData:
+        if index in self._data:
+            return self._data[index]
+        plan = self.plans[index]
+        if plan.is_added:
+            plan = replace(plan, reserved=self.data_of(index + 1).held_out)
+        data = self._data[index] = plan.stage.read_data(plan, self.tokenizer)
+        evaluates = plan.arguments.eval_strategy != "no" or plan.arguments.eval_on_start
+        if evaluates and data.rows is not None and not data.eval_rows:
+            raise InputError("eval_strategy and eval_on_start need held-out data, and there is none. Give eval_data.")
+        return data
 
-def _verdict(
-    plans: list[StagePlan], data: list[StageData | None], tokenizer: PreTrainedTokenizerBase, device: torch.device
-) -> VerdictReport | None:
-    """Compare the user's model with the final one, on the latest held-out text that no stage has trained on."""
-    source, last = plans[0].recipe.model, plans[-1]
-    if source is None or not last.recipe.eval_documents or not last.config.extension:
-        return None
-    stages = [(plan, own_data or _read_data(plan, tokenizer)) for plan, own_data in zip(plans, data)]
-    texts = [(plan, own_data.verdict_text or own_data.held_out) for plan, own_data in stages]
-    unseen = [
-        (text, plan.held_out_names)
-        for plan, text in texts
-        if text and not any(may_have_trained_on(*stage, plan, text) for stage in stages)
-    ]
-    gc.collect()  # the trainer and its model refer to each other
-    held_out, names = unseen[-1] if unseen else ((), [])
-    try:
-        return verdict_on(
-            last.folder, source, tokenizer, held_out, names, samples=last.recipe.eval_documents, device=device
-        )
-    except torch.OutOfMemoryError:  # it may have fitted only in shards, or in 4 bits
-        logger.warning("The model is saved, but there is no verdict: it does not fit on one device.")
-        return None
+    def run(self) -> StageReport:
+        args, output = self.args, self.recipe.run.output
+        args.distributed_state.wait_for_everyone()  # every rank has seen the folder unused
+        repository = repository_for(args) if args.push_to_hub and args.process_index == 0 else None
+        if args.should_save and self.is_new:
+            resume.claim_folder(self.recipe)
+
+        reports: list[StageReport] = []
+        for index in range(len(self.plans)):
+            reports.append(self._report_of(index, reports))
+        report = reports[-1]
+        if args.should_save and "verdict" not in report:  # apart from the stage, so that stopping it loses nothing
+            report["verdict"] = verdict = give_verdict(self.plans, self.data_of, self.tokenizer, args.device)
+            write_json(output / REPORT, report)
+            track(self.plans[-1], report, headline(verdict) if verdict else {})
+
+        if repository and has_failed(report) and not self.recipe.run.push_failed:
+            logger.warning("The model is not pushed, since its verdict failed. To push it, add --resume --push_failed.")
+        elif repository:
+            logger.info(f"Pushed: {repository.upload(output).commit_url}")
+        return report
+
+    def _report_of(self, index: int, earlier: list[StageReport]) -> StageReport:
+        """Run a stage, unless it is finished, and return its report."""
+        plan = self.plans[index]
+        if index not in self.unfinished:
+            logger.info(f"Stage {index + 1} is finished.")
+            return cast(StageReport, read_json(plan.folder / REPORT))
+        cause = ", since the recipe extends the model and names no method" if plan.is_added else ""
+        logger.info(f"Stage {index + 1} of {len(self.plans)}: {plan.stage.objective}{cause}.")
+        report = run_stage(plan, self.tokenizer, self.data_of(index))
+        report["earlier_stages"] = list(earlier) if plan is self.plans[-1] else []
+        if self.args.should_save:
+            write_json(plan.folder / REPORT, report)
+            track(plan, report, perplexities(report))
+        self.args.distributed_state.wait_for_everyone()
+        return report
+
+    def _check_reach(self, index: int) -> None:
+        """Refuse to train for a longer context if no token of this stage or a later one sees into the new part."""
+        plan, reach = self.plans[index], self.data_of(index).reach
+        if reach is None or plan.stage.max_length is None:
+            return
+        near = min(as_trained(plan.original).context_length, plan.length // 2)
+        later = [self.data_of(i).reach for i in range(index, len(self.plans)) if self.plans[i].stage.trains]
+        if plan.row_length <= near or any(found is None or found > near for found in later):
+            return
+        fault = f"No token would see further back than {reach:,} tokens, since no document is longer"
+        if plan.config.length_limit and as_trained(plan.original).context_length < plan.length:
+            raise InputError(
+                f"{fault}, so the model would not learn to read {plan.length:,}. Give longer documents, leave out "
+                f"method for a recall stage, set across_documents or pose, or accept it with row_length: {near}."
+            )
+        logger.info(f"{fault}.")

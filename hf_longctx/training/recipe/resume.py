@@ -1,126 +1,138 @@
-"""Keeps a run's settings in its folder and finds its last whole checkpoint, so that a killed run can go on."""
+"""Keeps a run's settings in its folder, so that a run that was stopped goes on as it began."""
 
 import contextlib
 import functools
 import hashlib
 import json
 import re
-import shutil
-import tempfile
-import zipfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from hf_longctx.data.reading.sources import as_source
-from hf_longctx.hub.contents import is_whole_safetensors
-from hf_longctx.messages import InputError, logger
+from hf_longctx.hub.folder import read_json
+from hf_longctx.messages import InputError
+from hf_longctx.models.extension import make_plan
 from hf_longctx.outputs.whole import check_unused, write_json
 from hf_longctx.training.engine.arguments import default_bf16
-from hf_longctx.training.recipe.fields import Stage
+from hf_longctx.training.recipe.fields import Settings
+from hf_longctx.training.recipe.settings import Recipe, StageSettings
+from hf_longctx.training.stages.base.plan import StagePlan
 
+FORMAT = 2  # of settings.json. The first has no number in it.
 _SETTINGS = "settings.json"
 # These leave the trained weights as they are, and a token is also a secret.
 _NOT_STORED = re.compile(
-    r"resume|output_dir|(save|logging|dataloader)_(?!drop_last).*|disable_tqdm|report_to|run_name|local_rank|.*token"
+    r"resume|output_dir|(save|logging|dataloader)_(?!drop_last).*|disable_tqdm|report_to|run_name|local_rank|debug"
+    r"|include_num_input_tokens_seen|push_.*|hub_.*|eval_questions|verdict_rows"
 )
+Stored = dict[str, Any]
 
 
-@contextlib.contextmanager
-def only_run_in(output: Path) -> Iterator[None]:
-    """Keep this machine's other runs out of the folder. The lock lies elsewhere, as the folder may not exist yet."""
-    name = hashlib.sha256(bytes(output.resolve())).hexdigest()[:16]
-    lock = filelock.FileLock(Path(tempfile.gettempdir(), f"hf_longctx-{name}.lock"))
-    try:
-        held = lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another run is writing to {output}. Wait for it, or choose another folder.") from None
-    with held:
-        yield
-
-
-def stored_stages(output: Path) -> list[dict[str, Any]]:
-    """Return the settings with which the folder's run began, if it holds one."""
-    return json.loads((output / _SETTINGS).read_bytes())["stages"] if (output / _SETTINGS).is_file() else []
-
-
-def settle_precision(output: Path, stages: list[Stage]) -> list[Stage]:
-    """Give `bf16` a value in each stage that leaves it open. A run that began without it goes on without it."""
-    stored = stored_stages(output) if stages[0].recipe.resume else []
-    settled = []
-    for index, stage in enumerate(stages):
-        if (bf16 := stage.arguments["bf16"]) is None:
-            began_without = index < len(stored) and not stored[index].get("bf16")
-            bf16 = not began_without and default_bf16(stage.arguments)
-        settled.append(replace(stage, arguments=stage.arguments | {"bf16": bf16}))
-    return settled
-
-
-def check_folder(output: Path, stages: list[Stage]) -> None:
-    """Refuse a folder that is in use, unless `resume` is set and it holds a run of the same settings and data."""
+def read_stored(recipe: Recipe) -> Stored | None:
+    """Return what the folder's run began with, or None for a new run. Refuse a folder that is in use otherwise."""
+    output = recipe.run.output
     if not (output / _SETTINGS).is_file():
-        if not (stages[0].recipe.resume and output.is_dir() and all(p.suffix == ".part" for p in output.iterdir())):
-            check_unused(output)
-        return
-    if not stages[0].recipe.resume:
+        check_unused(output)
+        return None
+    if not recipe.run.resume:
         raise InputError(f"{output} is already in use. Add --resume to go on with its run, or choose another folder.")
-    saved = json.loads((output / _SETTINGS).read_bytes())
-    stored = saved["stages"]
-    for number, (old, new) in enumerate(zip(stored, _settings(stages)), 1):
-        if changed := [f"{name} was {old[name]!r}" for name in new if old.get(name, new[name]) != new[name]]:
-            raise InputError(f"Cannot resume {output} with other settings: in stage {number}, {changed[0]}.")
-    if len(stored) != len(stages):
-        raise InputError(f"Cannot resume {output} with other settings: it had {len(stored)} stages.")
-    for source, digest in _data_digests(stages).items():
-        if saved.get("data", {}).get(source, digest) != digest:
-            raise InputError(f"Cannot resume {output}: the data in {source} has changed since the run began.")
+    stored = {"format_version": 1} | read_json(output / _SETTINGS)
+    if stored["format_version"] > FORMAT:
+        raise InputError(f"The run in {output} has a newer format than this hf_longctx reads. Upgrade hf_longctx.")
+    if len(stored.get("stages", ())) != len(recipe.stages):
+        raise InputError(f"Cannot resume {output} with other settings: it had {len(stored.get('stages', ()))} stages.")
+    return stored
 
 
-def claim_folder(output: Path, stages: list[Stage]) -> None:
-    output.mkdir(parents=True, exist_ok=True)
-    write_json(output / _SETTINGS, {"stages": _settings(stages), "data": _data_digests(stages)})
-
-
-def last_whole_checkpoint(folder: Path) -> str | None:
-    """Find the checkpoint to resume from. `Trainer` writes its state last, so a folder without one is removed."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    for path in sorted(found, key=lambda path: -int(path.name.partition("-")[2])):
-        try:
-            json.loads((path / "trainer_state.json").read_bytes())
-        except (FileNotFoundError, ValueError):
-            logger.warning(f"Removing {path}: the run was stopped while saving it.")
-            shutil.rmtree(path)
-            continue
-        if damaged := _damaged_file(path):
-            logger.warning(f"Passing over {path}: {damaged.name} is damaged or incomplete.")
-            continue
-        if not any(path.glob("optimizer*")) and not any(path.glob("global_step*")):  # the second is DeepSpeed's
+def settle(recipe: Recipe, stored: Stored | None) -> Recipe:
+    """Settle the defaults that depend on the machine or the release. Refuse to resume with other settings or data."""
+    if stored is None:
+        return replace(recipe, stages=[_with_precision(settings, True) for settings in recipe.stages])
+    stages = [_as_it_began(recipe, *pair) for pair in enumerate(stored["stages"])]
+    for source, digest in _data_digests(recipe).items():
+        if stored.get("data", {}).get(source, digest) != digest:
             raise InputError(
-                f"{path} has no optimiser state, as with save_only_model, so its run cannot go on exactly. "
-                "Start a new run with that folder as the model."
+                f"Cannot resume {recipe.run.output}: the data in {source} has changed since the run began."
             )
-        logger.info(f"Resuming from {path}.")
-        return str(path)
-    return None
+    return replace(recipe, stages=stages)
 
 
-def _damaged_file(checkpoint: Path) -> Path | None:
-    """Find a file that was cut short. Both formats state their own extent, so no tensor has to be read."""
-    for path in sorted(checkpoint.iterdir()):
-        if path.suffix in (".pt", ".pth") and not zipfile.is_zipfile(path):
-            return path
-        if path.suffix == ".safetensors" and not is_whole_safetensors(path):
-            return path
-    return None
+def claim_folder(recipe: Recipe) -> None:
+    recipe.run.output.mkdir(parents=True, exist_ok=True)
+    stages = [_kept(recipe.run, settings.stage, settings.arguments) for settings in recipe.stages]
+    write_json(
+        recipe.run.output / _SETTINGS, {"format_version": FORMAT, "stages": stages, "data": _data_digests(recipe)}
+    )
 
 
-def _data_digests(stages: list[Stage]) -> dict[str, str]:
+def as_in_first_format(plans: list[StagePlan]) -> list[StagePlan]:
+    """Give the stages the rows that their checkpoints were made on.
+
+    A run of that format kept the copies of its held-out text, and dropped the pairs beyond its original context.
+    """
+    extended = next((plan.config for plan in plans if plan.config.extension), None)
+    original = extended and make_plan(extended, extended.context_length).length
+    changed = []
+    for plan in plans:
+        stage = plan.stage
+        if stage.objective == "dpo" and original and plan.config.extension and not stage.model_dump()["row_length"]:
+            stage = stage.model_copy(update={"row_length": min(plan.length, original)})
+        changed.append(replace(plan, stage=stage, keeps_copies=True))
+    return changed
+
+
+def _with_precision(settings: StageSettings, may_mix: bool) -> StageSettings:
+    """Give `bf16` a value if the stage leaves it open."""
+    if settings.arguments.bf16 is not None:
+        return settings
+    return _with_arguments(settings, {"bf16": may_mix and default_bf16(dict(settings.arguments))})
+
+
+def _with_arguments(settings: StageSettings, changes: dict[str, Any]) -> StageSettings:
+    return replace(settings, arguments=settings.arguments.model_copy(update=changes))
+
+
+def _as_it_began(recipe: Recipe, index: int, stored: dict[str, Any]) -> StageSettings:
+    settings = _with_precision(recipe.stages[index], may_mix=bool(stored.get("bf16")))
+    defaults = settings.stage.default_arguments().keys() - settings.given  # a later release may have others
+    if any(settings.folder.glob("checkpoint-*")):
+        settings = _with_arguments(settings, {name: stored[name] for name in defaults if name in stored})
+
+    # What was stored is read as a recipe is, so that 16k equals 16384.
+    began = {"objective": stored["objective"]}
+    for group in (settings.stage, settings.arguments) if stored["objective"] == settings.stage.objective else ():
+        values = {n: v for n, v in stored.items() if n in type(group).model_fields and not _NOT_STORED.fullmatch(n)}
+        began |= {name: value for name, value in _kept(group.read(values, stored["model"])).items() if name in stored}
+    began |= {name: stored[name] for name in _kept(recipe.run) if name in stored}
+
+    for name, value in _kept(recipe.run, settings.stage, settings.arguments).items():
+        if name not in defaults and began.get(name, value) != value:
+            change = f"in stage {index + 1}, {name} was {began[name]!r}"
+            raise InputError(f"Cannot resume {recipe.run.output} with other settings: {change}.")
+    return settings
+
+
+def _kept(*groups: Settings) -> dict[str, Any]:
+    """Return the settings that bear on the weights, as JSON gives them back."""
+    values = {name: value for group in groups for name, value in group.model_dump(mode="json").items()}
+    return {name: _without_json_text(value) for name, value in values.items() if not _NOT_STORED.fullmatch(name)}
+
+
+def _without_json_text(value: Any) -> Any:
+    """Turn a mapping that was given as JSON text into the mapping."""
+    if isinstance(value, list):
+        return list(map(_without_json_text, value))
+    if isinstance(value, str) and value.startswith("{"):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def _data_digests(recipe: Recipe) -> dict[str, str]:
     """Hash the contents of each source that is a local file or folder. A copy of the data has the same digest."""
     digests = {}
-    for name in {str(as_source(given)) for stage in stages for given in stage.recipe.data or []}:
+    for name in {str(as_source(given)) for settings in recipe.stages for given in settings.stage.data or []}:
         if files := as_source(name).local_files():
             contents = b"".join(_digest(path.resolve(), path.stat().st_mtime_ns) for path in files)
             digests[name] = hashlib.sha256(contents).hexdigest()
@@ -132,9 +144,3 @@ def _digest(path: Path, modified: int) -> bytes:
     """Hash a file. `modified` is part of the cache's key, so that a file is read again only if it has changed."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
-
-
-def _settings(stages: list[Stage]) -> list[dict[str, object]]:
-    """Return the settings that bear on the weights, as JSON gives them back."""
-    kept = [{k: v for k, v in (vars(s.recipe) | s.arguments).items() if not _NOT_STORED.fullmatch(k)} for s in stages]
-    return json.loads(json.dumps(kept, default=str))

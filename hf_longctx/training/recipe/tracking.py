@@ -1,27 +1,26 @@
 """Sends what a run measures outside its trainer to the trackers of `report_to`, such as TensorBoard."""
 
 import math
-from collections.abc import Sequence
 
 from transformers import TrainerControl, TrainerState
 from transformers.integrations import get_reporting_integration_callbacks
 
 from hf_longctx.planning.steps import skeleton
-from hf_longctx.training.engine.arguments import LongCtxTrainingArguments
-from hf_longctx.training.recipe.stage import Numbers, StagePlan, StageReport
+from hf_longctx.training.engine.phases import Numbers
+from hf_longctx.training.stages.base.plan import StagePlan, StageReport
 
 
-def track(plan: StagePlan, report: StageReport, numbers: Numbers, log: Sequence[Numbers] = ()) -> None:
-    """Send the lines of a `log` that no trainer has sent, and then the `numbers` at the stage's last step."""
-    last = max((line.get("step", 0) for line in report["log"]), default=0)
-    lines = [*log, *([{f"longctx/{name}": value for name, value in numbers.items()}] if numbers else [])]
-    args, state, control = LongCtxTrainingArguments(**plan.arguments), TrainerState(), TrainerControl()
-    for kind in get_reporting_integration_callbacks(args.report_to) if lines else ():
+def track(plan: StagePlan, report: StageReport, numbers: Numbers) -> None:
+    """Send the numbers at the stage's last step."""
+    if not numbers or plan.arguments.report_to == "none":
+        return
+    args, control = plan.training_arguments(), TrainerControl()
+    state = TrainerState(global_step=int(max((line.get("step", 0) for line in report["log"]), default=0)))
+    for kind in get_reporting_integration_callbacks(args.report_to):
         tracker, model = kind(), skeleton(plan.config)
         tracker.on_train_begin(args, state, control, model=model)
-        for line in lines:
-            state.global_step = int(line.get("step", last))
-            tracker.on_log(args, state, control, model=model, logs={k: v for k, v in line.items() if k != "step"})
+        logs = {f"longctx/{name}": value for name, value in numbers.items()}
+        tracker.on_log(args, state, control, model=model, logs=logs)
 
 
 def perplexities(report: StageReport) -> Numbers:

@@ -7,18 +7,17 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.inference.losses import evaluating
-from hf_longctx.messages import InputError, check_sizes, say_once
+from hf_longctx.messages import InputError, check_sizes, progress, say_once
+from hf_longctx.models import features
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.decoder import Decoder, evaluating
 from hf_longctx.models.extension import Fields
 from hf_longctx.models.windows import set_windows, window_fields
 from hf_longctx.planning.memory import cache_bytes
-from hf_longctx.training.backbone_only import check_backbone
 from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.windowing.rows import Row, write_row
 from hf_longctx.training.windowing.trials import Trials
@@ -71,7 +70,8 @@ def window_layers(
     does. With `original_rope`, the windows get the RoPE that the weights were last trained with, and else they follow
     the extension. docs/guides/windows.md gives the defaults.
     """
-    check_backbone(model, "window_layers")
+    Decoder(model).require_merged()
+    Decoder(model).require("windows", "window_layers")
     config = model.config
     plan = plan_windows(config, keep, window, sinks, original_rope, length, samples)
     texts, rng = documents if isinstance(documents, Texts) else Texts([documents]), random.Random(seed)
@@ -118,8 +118,7 @@ def plan_windows(
     samples: int = SAMPLES,
 ) -> WindowPlan:
     """Check the settings of `window_layers` against a config, and fill in their defaults."""
-    if not isinstance(config, BackboneConfig):
-        raise InputError(f"Windows need one of hf_longctx's own models, and {config.model_type} has no such form.")
+    features.require(config, "windows", "A window")
     counts = {"window": (window, 1), "sinks": (sinks, 0), "length": (length, 1), "samples": (samples, 1)}
     for name, (value, least) in counts.items():
         if (value is not None or name == "samples") and (type(value) is not int or value < least):
@@ -155,14 +154,14 @@ def _measure(
 ) -> tuple[float, dict[int, float]]:
     """The mean loss under `config`, and what a window in each of the `candidates` would add to it."""
     losses, costs = [], dict.fromkeys(candidates, 0.0)
-    with tqdm(desc="Trying windows", total=len(rows) * (len(candidates) + 1), leave=False) as progress:
+    with progress(None, "Trying windows", total=len(rows) * (len(candidates) + 1), leave=False) as bar:
         for row in rows:
             trials = Trials(model, config, row, candidates)
             losses.append(trials.loss)
-            progress.update()
+            bar.update()
             for index in candidates:
                 costs[index] += trials.cost(index) / len(rows)
-                progress.update()
+                bar.update()
             del trials  # one row's keys and values are held at a time
     if not all(map(math.isfinite, [*losses, *costs.values()])):
         raise InputError("The model's loss is not finite, so no layers can be chosen. Try float32.")

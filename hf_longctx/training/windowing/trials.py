@@ -43,11 +43,10 @@ class Trials:
 
     def cost(self, index: int) -> float:
         """By how much the loss of an answer's token rises if this layer reads the questions through a window."""
-        backbone, hidden = self.model.model, self.inputs[index]
         context, read = self._with_window(self.asking, index), self._reader(index)
-        for later in range(index, self.config.num_hidden_layers):  # the earlier layers give what they gave before
-            hidden = backbone.layers[later](hidden, context, read(later))[0]
-        return self._loss(backbone.norm(hidden)[0] * self.config.final_multiplier) - self.loss
+        # The earlier layers give what they gave before.
+        hidden, _ = self.model.model.run_layers(self.inputs[index], context, read, first=index)
+        return self._loss(hidden) - self.loss
 
     def _context(self, ids: Tensor, part: slice) -> Context:
         whole = read_layout(ids)

@@ -1,0 +1,74 @@
+"""Describes one stage of a recipe: its plan, which is made before any weights load, and its report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+
+from hf_longctx.checkpoints.quantised import stored_bits
+from hf_longctx.data.reading.sources import Source, as_source
+from hf_longctx.evaluation.verdict import VerdictReport
+from hf_longctx.hub.names import public_name
+from hf_longctx.inference.losses import Document
+from hf_longctx.models.config import BackboneConfig
+from hf_longctx.training.recipe.fields import RunSettings
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
+    from hf_longctx.training.stages.base.arguments import Arguments
+    from hf_longctx.training.stages.base.stage import Stage
+
+Extension = dict[str, Any]  # the arguments of extend_context
+
+
+class StageReport(TypedDict):
+    output_dir: str
+    objective: str
+    max_length: int
+    row_length: int
+    training: dict[str, float]
+    log: list[dict[str, float]]
+    perplexity: list[dict[str, float]]
+    earlier_stages: list["StageReport"]
+    verdict: NotRequired[VerdictReport | None]
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    run: RunSettings
+    stage: "Stage"
+    arguments: "Arguments"
+    folder: Path
+    start: str | None  # the checkpoint that the stage loads, or None for a new architecture
+    original: BackboneConfig  # as the stage finds it
+    config: BackboneConfig  # after any extension
+    extension: Extension | None
+    length: int
+    sources: list[Source]
+    eval_sources: list[Source]
+    is_added: bool = False  # it is the recall stage that the recipe did not name
+    reserved: Sequence[Document] = ()  # text that another stage has held out, and that this one spares too
+    keeps_copies: bool = False  # of held-out text, as a run must that began with them
+
+    @property
+    def row_length(self) -> int:
+        return self.stage.longest_row(self.length) or self.length
+
+    @property
+    def bits(self) -> int | None:
+        """Of the linear layers' weights, if they are quantised."""
+        return stored_bits(self.config) or (4 if self.stage.quantises() else None)
+
+    @property
+    def data_names(self) -> list[str]:
+        return [public_name(str(as_source(source))) for source in self.stage.data or []]
+
+    @property
+    def held_out_names(self) -> list[str]:
+        names = [public_name(str(as_source(source))) for source in self.stage.eval_data or []]
+        return names or ["held-out parts of the training data"]
+
+    def training_arguments(self, **changes: Any) -> "TrainingArguments":
+        """Build the stage's arguments. The trainer pushes nothing, since only the final model may be pushed."""
+        return self.arguments.build(**{"output_dir": str(self.folder), "push_to_hub": False} | changes)

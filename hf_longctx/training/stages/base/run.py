@@ -1,0 +1,128 @@
+"""Runs one stage: it loads and extends the model, trains its phases, measures it and saves it."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
+
+from hf_longctx.evaluation.perplexity import PerplexityReport, measure_perplexity
+from hf_longctx.evaluation.reports.files import add_to_card
+from hf_longctx.inference.reader import Reader
+from hf_longctx.messages import logger
+from hf_longctx.models.extension import Fields, extension_fields, set_extension, set_fields
+from hf_longctx.training.engine import ranks
+from hf_longctx.training.engine.history import History, record_run, runs_of
+from hf_longctx.training.engine.phases import Numbers, PhaseRunner
+from hf_longctx.training.stages.base.data import StageData
+from hf_longctx.training.stages.base.plan import StagePlan, StageReport
+from hf_longctx.training.stages.base.stage import Stage, Work
+from hf_longctx.training.stages.base.weights import load_model, measured_folder, save_trained
+
+# A perplexity on fewer tokens is mostly chance, and so it stays off the card.
+_FEWEST_TOKENS, _FEWEST_IN_A_SPAN = 100, 16
+
+
+def begin_work(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData, is_trial: bool = False) -> Work:
+    """Load the stage's model, and extend it."""
+    args = plan.training_arguments()
+    set_seed(args.seed)
+    model = load_model(plan, args)
+    if plan.extension:
+        set_extension(model, **plan.extension)
+    return Work(plan, model, tokenizer, data, args, is_trial)
+
+
+def run_stage(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> StageReport:
+    """Do all of a stage, and return its report. Every rank must call this."""
+    work, began = begin_work(plan, tokenizer, data), time.perf_counter()
+    config, perplexities = work.model.config, _Perplexities(work)
+    history = History(plan.data_names, _recorded_settings(plan, data), keep=len(runs_of(config)))
+    results = plan.stage.change_model(work)
+    runner = PhaseRunner(work.model, plan.folder, plan.training_arguments, [history], tokenizer, plan.run.resume)
+    for phase in plan.stage.phases(work):
+        runner.run(phase, before=None if runner.phases else perplexities.measure_untrained)
+    if len(runs_of(config)) == history.keep:
+        record_run(config, trained=plan.stage.trains, data=history.data, settings=history.settings, results=results)
+    metrics = {"train_runtime": time.perf_counter() - began} | results | runner.metrics
+
+    # The model is saved before the last measurement, so that stopping that loses nothing.
+    config.use_cache = True  # Trainer turned the cache off
+    save_trained(runner, plan, tokenizer, work.args.should_save)
+    perplexities.measure("after", runner.model)
+    if work.args.should_save:
+        perplexities.add_to_card()
+    return {
+        "output_dir": str(plan.folder),
+        "objective": plan.stage.objective,
+        "max_length": plan.length,
+        "row_length": plan.row_length,
+        "training": metrics,
+        "log": runner.log,
+        "perplexity": perplexities.by_position(),
+        "earlier_stages": [],
+    }
+
+
+def _recorded_settings(plan: StagePlan, data: StageData) -> dict[str, object]:
+    """Return the kind of stage, those of its own settings that were changed, and how long its rows really were."""
+    own = plan.stage.model_dump(mode="json", exclude=set(Stage.model_fields), exclude_defaults=True)
+    rows = {} if data.reach is None else {"row_length": min(plan.row_length, data.reach)}
+    return {"objective": plan.stage.objective} | own | rows
+
+
+class _Perplexities:
+    """The perplexity of the held-out text at each moment of a stage."""
+
+    def __init__(self, work: Work) -> None:
+        self.plan = work.plan
+        self.tokenizer = work.tokenizer
+        self.rows = work.data.held_out if work.plan.stage.measures_perplexity else ()
+        self.reports: dict[str, PerplexityReport] = {}
+
+    def measure_untrained(self, model: PreTrainedModel) -> None:
+        """Measure before and after the extension. A new edit changes no logit."""
+        if self.plan.extension:
+            with _fields_set(model, extension_fields(self.plan.original)):
+                self.measure("before", model)
+        self.measure("extended" if self.plan.extension else "before", model)
+
+    def measure(self, moment: str, model: PreTrainedModel) -> None:
+        if not self.rows:
+            return
+        longest = max(len(row["input_ids"]) for row in self.rows)
+        measure = partial(measure_perplexity, length=longest, short_length=0, data=self.plan.held_out_names)
+        self.reports[moment] = report = measure(Reader(model, self.tokenizer, name=moment), self.rows)
+        logger.info(f"Held-out perplexity, {moment}: {report['perplexity']:,.2f} on {report['tokens']:,} tokens")
+        ranks.reshard(model)
+
+    def add_to_card(self) -> None:
+        if not self.reports:
+            return
+        reports = list(map(_without_thin_spans, self.reports.values()))
+        if reports[-1]["tokens"] >= _FEWEST_TOKENS and reports[-1]["positions"]:
+            add_to_card(measured_folder(self.plan), reports, reports[-1])
+        else:
+            logger.info(f"The card gets no perplexity, which needs {_FEWEST_TOKENS} held-out tokens. Give eval_data.")
+
+    def by_position(self) -> list[Numbers]:
+        return [
+            {"begin": spans[0]["begin"], "end": spans[0]["end"], "tokens": spans[0]["tokens"]}
+            | {moment: span["perplexity"] for moment, span in zip(self.reports, spans)}
+            for spans in zip(*(report["positions"] for report in self.reports.values()))
+        ]
+
+
+def _without_thin_spans(report: PerplexityReport) -> PerplexityReport:
+    return report | {"positions": [span for span in report["positions"] if span["tokens"] >= _FEWEST_IN_A_SPAN]}
+
+
+@contextlib.contextmanager
+def _fields_set(model: PreTrainedModel, fields: Fields) -> Iterator[None]:
+    present = extension_fields(model.config)
+    set_fields(model.config, fields)
+    try:
+        yield
+    finally:
+        set_fields(model.config, present)
