@@ -83,5 +83,7 @@ def test_a_recipe(name, flags, cli):
     record = {"prompt": [{"role": "user", "content": "Hi"}], "chosen": "Hello", "rejected": "No"}
     for path in re.findall(r"data/[\w-]+\.\w+", str(yaml.safe_load((EXAMPLES / name).read_text()))):
         Path(path).write_text((json.dumps(record) + "\n") * 4)
-    report = cli(f"train {EXAMPLES / name} {flags} --max_length 64 --max_steps 2 --output_dir out --json")
+    report = cli(
+        f"train {EXAMPLES / name} {flags} --max_length 64 --max_steps 2 --verdict_rows 1 --output_dir out --json"
+    )
     assert report["log"][-1]["step"] == 2 and lc.from_checkpoint("out").config.context_length == 64

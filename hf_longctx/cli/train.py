@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hf_longctx.cli.common import JsonFlag, print_table, report
-from hf_longctx.cli.evaluation.run import show
+from hf_longctx.cli.evaluation.run import NOT_PASSED, show
 from hf_longctx.cli.plan import short
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ EPILOG = (
     "transformers' TrainingArguments, and save_minutes, chunk_size, carry_state, sequence_parallel_size and "
     "offload_checkpoints. The exit status is 3 if the verdict has failed."
 )
-FAILED_VERDICT = 3
 
 
 def train(
@@ -55,7 +54,7 @@ def train(
         result = job.run_recipe(read_settings(path, flags))
     report(lambda: result, _show, as_json)
     if result is not None and has_failed(result):
-        raise typer.Exit(FAILED_VERDICT)
+        raise typer.Exit(NOT_PASSED)
 
 
 def _settings_help() -> list[str]:

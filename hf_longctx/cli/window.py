@@ -10,7 +10,7 @@ from hf_longctx.cli import common
 from hf_longctx.cli.convert import OutputArgument
 from hf_longctx.cli.evaluation import run as eval_run
 from hf_longctx.hub.names import public_name
-from hf_longctx.hub.tokenizer import load_tokenizer
+from hf_longctx.inference.reader import tokenizer_for
 from hf_longctx.models.windows import set_windows
 from hf_longctx.outputs.whole import new_folder
 from hf_longctx.training.windowing.choose import KEEP, SAMPLES, WindowReport, plan_windows, window_layers
@@ -43,7 +43,7 @@ def window(
     def choose_and_save() -> Windowed:
         with new_folder(output) as folder:
             plan = plan_windows(read_config(model)[1], keep, window, sinks, original_rope, length, samples)
-            place, vocabulary = common.pick_device(device), load_tokenizer(tokenizer or model)
+            place, vocabulary = common.pick_device(device), tokenizer_for(tokenizer or model)
             documents = eval_run.documents(data, vocabulary, column)
             # Most CPUs are faster in float32 than in the checkpoint's half precision.
             measured_in = "float32" if dtype == "auto" and place.type == "cpu" else dtype

@@ -26,22 +26,23 @@ _DOCUMENTS_AT_A_TIME, _TOKENS_AT_A_TIME = 256, 1 << 20
 
 
 def hold_out(
-    dataset: "Dataset", count: int, length: int, keep_copies: bool = False
+    dataset: "Dataset", count: int, length: int, wanted: int = 0, keep_copies: bool = False
 ) -> tuple["Dataset", list[Document]]:
     """From the `count` longest documents, take the last `length` tokens of a text, or a whole chat that fits.
 
-    No more than a fifth of all tokens is taken. The copies of a document lose the same ending, and what still stands
-    in another document is no label of the held-out text.
+    Texts give more if `wanted` tokens are needed in all, but no more than a fifth of all tokens is taken. The copies
+    of a document lose the same ending, and what still stands in another document is no label of the held-out text.
     """
     lengths = document_lengths(dataset)
     usable = ~dataset.with_format("arrow")["is_chat"].to_numpy() | (lengths <= length)
     longest = [i for i in np.argsort(np.where(usable, -lengths, 0), kind="stable")[:count].tolist() if usable[i]]
     budget = int(lengths.sum()) // 5
+    each = max(length, min(wanted, budget) // max(len(longest), 1))
     held: dict[int, Document] = {}
     kept: dict[int, int] = {}  # the tokens that stay of each of these documents
     for index, row in zip(longest, dataset.with_format("numpy").select(longest)):  # as lists, a token takes 80 bytes
         size = len(row["input_ids"])
-        taken = (size if size <= budget else 0) if row["is_chat"] else min(length, size, budget)
+        taken = (size if size <= budget else 0) if row["is_chat"] else min(each, size, budget)
         if taken < 2:  # one token has nothing to predict
             taken = 0
         else:
@@ -109,8 +110,12 @@ def unseen_tokens(held_out: Sequence[Document], trained: Sequence["Dataset"]) ->
     ]
 
 
+def has_labels(document: Document) -> bool:
+    return any(label != IGNORE for label in document["labels"][1:])
+
+
 def _with_labels(documents: list[Document]) -> list[Document]:
-    kept = [document for document in documents if any(label != IGNORE for label in document["labels"][1:])]
+    kept = list(filter(has_labels, documents))
     if dropped := len(documents) - len(kept):
         logger.warning(
             f"{dropped:,} held-out documents are not measured, since the training data holds copies of them."

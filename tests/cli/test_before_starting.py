@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from transformers.integrations import integration_utils
 
 from hf_longctx import InputError, LongCtxTrainer
+from hf_longctx.evaluation.reports.files import headline
 from hf_longctx.training.recipe.lengths import read_length
 from hf_longctx.training.recipe.settings import read_settings
 
@@ -95,8 +96,7 @@ def test_lora_has_its_own_learning_rate():
     assert [recipe.stages[0].arguments.learning_rate for recipe in recipes] == [2e-4, 5e-5]
 
 
-@pytest.mark.parametrize("objective", ["sft", "recall"])
-def test_measurements_reach_the_trackers(objective, cli, monkeypatch):
+def test_measurements_reach_the_trackers(cli, monkeypatch):
     sent = []
 
     class Tracker(TrainerCallback):
@@ -109,9 +109,10 @@ def test_measurements_reach_the_trackers(objective, cli, monkeypatch):
     )
     config = json.loads(Path("llama/config.json").read_text())
     Path("llama/config.json").write_text(json.dumps(config | {"max_position_embeddings": 640}))
-    report = cli(f"{TRAIN} --objective {objective} --max_steps 1 --eval_documents 1 --report_to tensorboard")
+    report = cli(f"{TRAIN} --max_steps 1 --eval_documents 1 --verdict_rows 1 --report_to tensorboard")
     assert sent[: len(report["log"])] == report["log"]
-    assert sent[-1]["longctx/passages_1280"] == report["verdict"]["final"]["passages"]["score"]
-    if spans := report["perplexity"]:
-        loss = sum(span["tokens"] * math.log(span["after"]) for span in spans) / sum(span["tokens"] for span in spans)
-        assert sent[-2]["longctx/perplexity_after"] == pytest.approx(math.exp(loss)) and sent[-2]["step"] == 1
+    scores = {f"longctx/{name}": value for name, value in headline(report["verdict"]).items()}
+    assert scores and sent[-1] == scores | {"step": 1}
+    spans = report["perplexity"]
+    loss = sum(span["tokens"] * math.log(span["after"]) for span in spans) / sum(span["tokens"] for span in spans)
+    assert sent[-2]["longctx/perplexity_after"] == pytest.approx(math.exp(loss)) and sent[-2]["step"] == 1

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_longctx import LongCtxTrainer
 from tests.helpers import python
 
-QUICK = "--learning_rate 1e-2 --max_steps 6 --output_dir out --json"
+QUICK = "--learning_rate 1e-2 --max_steps 6 --verdict_rows 1 --output_dir out --json"
 STAGES = """
 model: llama
 max_length: 128
@@ -20,6 +20,7 @@ max_steps: 4
 save_steps: 2
 logging_steps: 1
 eval_documents: 1
+verdict_rows: 1
 stages:
   - {objective: pretrain, data: [{path: texts, weight: 3}, {path: chats.jsonl, weight: 1}], packing: concatenate}
   - {data: chats.jsonl, lora_rank: 2, row_length: 64, pose: true}

@@ -30,6 +30,7 @@ PAIRS = [
 ]
 _FAMILIES = ("gemma2", "qwen3_5_text")
 _STEP = {"max_steps": 1, "optim": "sgd", "max_grad_norm": 0, "save_strategy": "no", "logging_steps": 1, "bf16": False}
+_STEP |= {"learning_rate": 1e-6}
 _STEP |= {"use_cpu": not torch.cuda.is_available(), "disable_tqdm": True, "per_device_train_batch_size": len(PAIRS)}
 
 

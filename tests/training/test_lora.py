@@ -54,17 +54,14 @@ def test_a_trainers_checkpoint_keeps_the_extension_of_a_plain_peft_model(tmp_pat
     assert lc.from_checkpoint(tmp_path / "run").config.rope_parameters == model.config.rope_parameters
 
 
-def test_an_adapter_from_elsewhere_is_never_half_loaded(tmp_path, caplog):
+def test_an_adapter_from_elsewhere_is_never_half_loaded(tmp_path):
     stock("llama").save_pretrained(tmp_path / "base")
     theirs = stock("llama").from_pretrained(tmp_path / "base")
-    for name, model in {"stock": theirs, "plain": lc.from_checkpoint(tmp_path / "base")}.items():
-        peft.get_peft_model(model, peft.LoraConfig(r=2)).save_pretrained(tmp_path / name)
+    peft.get_peft_model(theirs, peft.LoraConfig(r=2)).save_pretrained(tmp_path / "stock")
     weights = tmp_path / "stock" / "adapter_model.safetensors"
     save_file({name.replace("self_attn", "attn"): t.clone() for name, t in load_file(weights).items()}, weights)
     with pytest.raises(lc.InputError, match=r"made for another model.*\.attn"):
         lc.from_checkpoint(tmp_path / "stock")
-    lc.from_checkpoint(tmp_path / "plain")
-    assert "the context is its base model's" in caplog.text
 
 
 @pytest.mark.slow

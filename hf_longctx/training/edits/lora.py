@@ -9,7 +9,8 @@ from peft import LoraConfig, PeftModel, PeftModelForCausalLM
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_longctx.checkpoints.adapters.adapter import OUR_FILE, ignoring_stock_copies, ready_to_merge, saving_adapter
+from hf_longctx.checkpoints.adapters.adapter import ignoring_stock_copies, ready_to_merge
+from hf_longctx.checkpoints.adapters.saving import OUR_FILE, saving_adapter
 from hf_longctx.checkpoints.adapters.stock_adapter import key_mapping, write_stock_form
 from hf_longctx.checkpoints.by_layer import Weights, merged_by_layer
 from hf_longctx.checkpoints.load import read_config

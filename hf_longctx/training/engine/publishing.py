@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, TrainingArguments
 
-from hf_longctx.checkpoints.adapters.adapter import saving_adapter
+from hf_longctx.checkpoints.adapters.saving import saving_adapter
 from hf_longctx.hub.folder import update_card
 from hf_longctx.hub.upload import Repository
 from hf_longctx.messages import InputError, logger, say_once

@@ -2,15 +2,15 @@
 
 import contextlib
 from dataclasses import replace
-from pathlib import Path
 from typing import cast
 
 from transformers import TrainingArguments
 
 from hf_longctx.checkpoints.load import read_config
+from hf_longctx.evaluation.quiz.items import load_questions
 from hf_longctx.evaluation.reports.files import REPORT, headline
 from hf_longctx.hub.folder import read_json
-from hf_longctx.hub.tokenizer import load_tokenizer
+from hf_longctx.inference.reader import tokenizer_for
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.extension import as_trained
 from hf_longctx.outputs.whole import locked, write_json
@@ -55,10 +55,10 @@ class Job:
         self.args = args
 
         run = recipe.run
-        if run.eval_questions and not Path(run.eval_questions).expanduser().exists():
-            raise InputError(f"There is no file {run.eval_questions}.")
+        if run.eval_questions:
+            load_questions(run.eval_questions)  # a fault in them shows before any training
         config = read_config(run.model)[1] if run.model else None
-        self.tokenizer = load_tokenizer(run.tokenizer or str(run.model))
+        self.tokenizer = tokenizer_for(run.tokenizer or str(run.model))
         config = config or new_config(recipe, self.tokenizer)
         if len(self.tokenizer) > config.vocab_size:
             sizes = f"{len(self.tokenizer):,} tokens, but the model only {config.vocab_size:,}"
@@ -84,7 +84,7 @@ class Job:
             return self._data[index]
         plan = self.plans[index]
         if plan.is_added:
-            plan = replace(plan, reserved=self.data_of(index + 1).held_out)
+            plan = replace(plan, reserved=self.data_of(index + 1).set_aside)
         data = self._data[index] = plan.stage.read_data(plan, self.tokenizer)
         evaluates = plan.arguments.eval_strategy != "no" or plan.arguments.eval_on_start
         if evaluates and data.rows is not None and not data.eval_rows:

@@ -40,7 +40,7 @@ def new_config(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> BackboneCo
         raise InputError("A new architecture must first train all its weights, with no lora_rank and no method.")
     known = [field.name for field in dataclasses.fields(LongCtxHybridConfig)]
     kind = LongCtxHybridConfig if "mixers" in given else LongCtxConfig
-    check_known("architecture field", given, [*known, "rms_norm_eps", "rope_theta"])
+    check_known("architecture field", given, [*known, "rope_theta"])
     if strays := [name for name in given if name in known and name not in kind.__dataclass_fields__]:
         raise InputError(f"architecture: {strays[0]} belongs to a hybrid, which also needs `mixers`.")
     fields = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}

@@ -78,7 +78,7 @@ def as_in_first_format(plans: list[StagePlan]) -> list[StagePlan]:
         stage = plan.stage
         if stage.objective == "dpo" and original and plan.config.extension and not stage.model_dump()["row_length"]:
             stage = stage.model_copy(update={"row_length": min(plan.length, original)})
-        changed.append(replace(plan, stage=stage, keeps_copies=True))
+        changed.append(replace(plan, stage=stage, is_first_format=True))
     return changed
 
 

@@ -1,10 +1,9 @@
 """Gives the verdict on a run's final model, on held-out text that no stage has trained on."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
-from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.data.holdout import unseen_tokens
@@ -12,10 +11,8 @@ from hf_longctx.evaluation.saved_verdict import verdict_on
 from hf_longctx.evaluation.verdict import VerdictReport
 from hf_longctx.inference.losses import Document
 from hf_longctx.messages import logger
-from hf_longctx.training.stages.base.data import StageData, cut
+from hf_longctx.training.stages.base.data import StageData
 from hf_longctx.training.stages.base.plan import StagePlan, StageReport
-
-_ROWS_OF_TEXT = 64  # that the verdict is given of `eval_data`, unless `verdict_rows` says how many it may read
 
 
 def has_failed(report: StageReport) -> bool:
@@ -36,9 +33,9 @@ def give_verdict(
         return None
     documents, names = _unseen_text(plans, [data_of(index) for index in range(len(plans))])
     gc.collect()  # the last stage's model makes room
+    options = {"samples": run.verdict_rows, "questions": [run.eval_questions] if run.eval_questions else []}
     try:
-        rows = run.verdict_rows or last.stage.eval_documents
-        return verdict_on(last.folder, run.model, tokenizer, documents, names, samples=rows, device=device)
+        return verdict_on(last.folder, run.model, tokenizer, documents, names, **options, device=device)
     except torch.OutOfMemoryError:  # it may have fitted only in shards, or in 4 bits
         logger.warning("The model is saved, but there is no verdict: it does not fit on one device.")
         return None
@@ -47,26 +44,13 @@ def give_verdict(
 def _unseen_text(plans: list[StagePlan], data: list[StageData]) -> tuple[list[Document], list[str]]:
     """Return the latest held-out text that fills a row once all that any stage trained on is cut out, and its names."""
     length = plans[-1].config.context_length
-    most = length * (plans[-1].run.verdict_rows or _ROWS_OF_TEXT)
     for plan, own in reversed(list(zip(plans, data))):
         # A stream cannot be searched, but it has left out the documents of its own `eval_data`.
         streams = [other.stage for other in plans if other.stage.streams()]
         if any(not stage.eval_data or stage.eval_data != plan.stage.eval_data for stage in streams):
             continue
-        text = own.held_out if own.eval_documents is None else _first_tokens(own.eval_documents, most)
         trained = [part for other, found in zip(plans, data) if not other.stage.streams() for part in found.parts]
-        unseen = unseen_tokens(text, trained)
+        unseen = unseen_tokens(own.set_aside, trained)
         if sum(len(document["input_ids"]) for document in unseen) >= length:
             return unseen, plan.held_out_names
     return [], []
-
-
-def _first_tokens(documents: Dataset, count: int) -> Sequence[Document]:
-    """Return as many of the documents as hold `count` tokens together, with the last one cut."""
-    taken: list[Document] = []
-    for row in documents.with_format("numpy"):
-        if count <= 0:
-            break
-        taken.append(cut(row, count))
-        count -= len(row["input_ids"])
-    return taken

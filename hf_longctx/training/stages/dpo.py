@@ -48,7 +48,7 @@ class Dpo(OnRows):
         parts = [_pairs_that_fit(part, length) for part in data.parts]
         others = None if data.eval_documents is None else _pairs_that_fit(data.eval_documents, length)
         reach = length if self.streaming else max(int(_lengths(part).max()) for part in parts)
-        return replace(data, eval_documents=None, rows=mix(plan, parts), eval_rows=others, reach=reach)
+        return replace(data, rows=mix(plan, parts), eval_rows=others, reach=reach)
 
     def phases(self, work: Work) -> Iterator[Phase]:
         from hf_longctx.training.engine.pairs import dpo_phase

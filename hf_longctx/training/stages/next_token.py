@@ -30,7 +30,9 @@ class Pretrain(OnRows):
     """Trains on every token."""
 
     packing: Strategy = Field("best_fit", description="How rows are filled: best_fit or concatenate.")
-    overflow: Overflow = Field("split", description="For a document longer than a row: split, truncate or drop.")
+    overflow: Overflow = Field(
+        "split", description="For a document longer than a row: split, split_texts, truncate or drop."
+    )
     cut_answers: bool = Field(False, description="Cut a long chat anywhere, and not only after an answer.")
     across_documents: Annotated[bool, BINDING] = Field(False, description="Let the documents of a row see each other.")
     pose: Annotated[bool, BINDING] = Field(
@@ -50,7 +52,7 @@ class Pretrain(OnRows):
             raise InputError("pose does not go with self_extend, which groups positions only in rows that are long.")
 
     def read_data(self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> StageData:
-        data = read_texts(plan, tokenizer, plan.length)
+        data = read_texts(plan, tokenizer)
         pack = partial(pack_dataset, overflow=self.overflow, strategy=self.packing, cut_answers=self.cut_answers)
         parts = [pack(part, plan.row_length) for part in data.parts]
         rows = mix(plan, parts)

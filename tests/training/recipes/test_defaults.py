@@ -45,7 +45,7 @@ def test_an_extension_without_a_method_begins_with_recall_on_the_same_text(cli, 
     assert recall["data"] == tuning["data"] == ["book.txt"] and recall["extension"] == tuning["extension"]
     assert recall["settings"]["learning_rate"] != tuning["settings"]["learning_rate"] == 1e-3
     ((document,),) = [args[3] for args in given]
-    assert len(document["input_ids"]) == 64  # so neither stage has trained on any of it
+    assert len(document["input_ids"]) == 1800 // 5  # so neither stage has trained on any of it
 
 
 def test_a_stage_that_can_have_no_recall_stage_trains_its_extension_itself(cli, caplog):
@@ -117,6 +117,7 @@ def test_the_lock_lies_beside_the_output(cli, monkeypatch, tmp_path):
 
 
 def test_a_log_has_no_escape_codes(cli, capsys):
+    capsys.readouterr()
     with pytest.raises(SystemExit):
         main([*TRAIN.split(), "--data", "texts", "--eval_strategy", "steps", "--logging_steps", "1"])
     log = capsys.readouterr().err

@@ -8,7 +8,7 @@ from datasets import Dataset, IterableDataset, concatenate_datasets, interleave_
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_longctx.data.corpus import load_corpus
-from hf_longctx.data.holdout import hold_out, mask_seen, without_copies, without_endings
+from hf_longctx.data.holdout import has_labels, hold_out, mask_seen, without_copies, without_endings
 from hf_longctx.inference.losses import Document
 from hf_longctx.messages import InputError, logger
 from hf_longctx.training.stages.base.plan import StagePlan
@@ -21,7 +21,8 @@ _SHUFFLED_ROWS, _SHUFFLED_TOKENS = 1000, 1 << 22  # the most of a stream that is
 @dataclass(frozen=True)
 class StageData:
     parts: list[Rows]  # the documents to train on: one part for each weighted source, or else one in all
-    held_out: Sequence[Document] = ()  # text to measure on. What training also sees of it is no label.
+    held_out: Sequence[Document] = ()  # text to measure perplexity on. What training also sees of it is no label.
+    set_aside: Sequence[Document] = ()  # all that is not trained on, as far as a verdict may read it
     eval_documents: Dataset | None = None  # all of `eval_data`
     rows: Rows | None = None  # what the trainer trains on, if that is known beforehand
     eval_rows: Rows | Sequence[Document] | None = None  # and what it evaluates
@@ -38,33 +39,55 @@ def read_documents(plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> Stage
     if not plan.eval_sources:
         return StageData(parts)
     others = concatenate_datasets([load_corpus(source, tokenizer, *options).documents for source in plan.eval_sources])
-    if not plan.keeps_copies:
+    if not plan.is_first_format:
         parts = [without_copies(part, others) for part in parts]
     return StageData(parts, eval_documents=others)
 
 
-def read_texts(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, length: int) -> StageData:
-    """Read the documents, and hold out up to `length` tokens from each of `eval_documents` of them."""
-    data, count = read_documents(plan, tokenizer), plan.stage.eval_documents
+def read_texts(plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> StageData:
+    """Read the documents, and set text aside: a row's length of `eval_documents` of them, and more for a verdict."""
+    data, count, length = read_documents(plan, tokenizer), plan.stage.eval_documents, plan.length
     if (given := data.eval_documents) is not None:
-        first = [cut(row, length) for row in given.with_format("numpy").select(range(min(len(given), count)))]
-        return StageData(data.parts, first if plan.stage.streams() else mask_seen(first, data.parts), given)
+        rows = given.with_format("numpy")
+        first = [_cut(row, length) for row in rows.select(range(min(len(rows), count)))]
+        measured = first if plan.stage.streams() else mask_seen(first, data.parts)
+        return StageData(data.parts, measured, _first_tokens(rows, plan.verdict_tokens), given)
     if plan.stage.streams():
         return data
 
-    parts = [without_endings(part, plan.reserved) for part in data.parts]
-    held_out: list[Document] = []
-    for index in range(len(parts)):  # the sources take turns
-        parts[index], held = hold_out(parts[index], len(range(index, count, len(parts))), length, plan.keeps_copies)
+    parts, aside = _set_aside(plan, [without_endings(part, plan.reserved) for part in data.parts])
+    ends = ({name: tokens[-length:] for name, tokens in document.items()} for document in aside)
+    return StageData(parts, list(filter(has_labels, ends)), aside)
+
+
+def _set_aside(plan: StagePlan, parts: list[Dataset]) -> tuple[list[Dataset], list[Document]]:
+    """Take the ends of the longest documents from the parts, which take turns."""
+    count, is_old = plan.stage.eval_documents, plan.is_first_format
+    aside: list[Document] = []
+    for index in range(min(len(parts), count)):
+        own = len(range(index, count, len(parts)))
+        wanted = 0 if is_old else plan.verdict_tokens * own // count
+        parts[index], held = hold_out(parts[index], own, plan.length, wanted, keep_copies=is_old)
         others = [other for other in range(len(parts)) if other != index]
-        for other in () if plan.keeps_copies else others:
+        for other in () if is_old else others:
             parts[other] = without_endings(parts[other], held)
-        held_out += mask_seen(held, [parts[other] for other in others])
-    return StageData(parts, held_out)
+        aside += mask_seen(held, [parts[other] for other in others])
+    return parts, aside
 
 
-def cut(row: dict[str, Any], length: int) -> Document:
+def _cut(row: dict[str, Any], length: int) -> Document:
     return {name: row[name][:length].tolist() for name in ("input_ids", "labels")}
+
+
+def _first_tokens(documents: Dataset, count: int) -> list[Document]:
+    """Return as many of the documents as hold `count` tokens together, with the last one cut."""
+    taken: list[Document] = []
+    for row in documents:
+        if count <= 0:
+            break
+        taken.append(_cut(row, count))
+        count -= len(row["input_ids"])
+    return taken
 
 
 def mix(plan: StagePlan, parts: list[Rows]) -> Rows:

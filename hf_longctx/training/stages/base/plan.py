@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from hf_longctx.checkpoints.quantised import stored_bits
 from hf_longctx.data.reading.sources import Source, as_source
-from hf_longctx.evaluation.verdict import VerdictReport
+from hf_longctx.evaluation.verdict import MOST_ROWS, VerdictReport
 from hf_longctx.hub.names import public_name
 from hf_longctx.inference.losses import Document
 from hf_longctx.models.config import BackboneConfig
@@ -49,11 +49,17 @@ class StagePlan:
     eval_sources: list[Source]
     is_added: bool = False  # it is the recall stage that the recipe did not name
     reserved: Sequence[Document] = ()  # text that another stage has held out, and that this one spares too
-    keeps_copies: bool = False  # of held-out text, as a run must that began with them
+    is_first_format: bool = False  # it goes on with such a run, so its rows must stay as they were
 
     @property
     def row_length(self) -> int:
         return self.stage.longest_row(self.length) or self.length
+
+    @property
+    def verdict_tokens(self) -> int:
+        """The most text that a verdict on this stage's model would read."""
+        has_verdict = self.run.model and self.config.extension
+        return self.config.context_length * (self.run.verdict_rows or MOST_ROWS) if has_verdict else 0
 
     @property
     def bits(self) -> int | None:

@@ -60,7 +60,7 @@ class Stage(Settings):
 
     def read_data(self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> StageData:
         """Read the data, before any stage loads weights. By default these are documents, with some text held out."""
-        return read_texts(plan, tokenizer, plan.length * self.eval_documents)  # since one book may fill all rows
+        return read_texts(plan, tokenizer)
 
     def change_model(self, work: Work) -> Numbers:
         """Change the model in a way that takes no steps, before any phase. Return figures for the report."""

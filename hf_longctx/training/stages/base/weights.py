@@ -6,17 +6,15 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from hf_longctx.checkpoints.by_layer import Weights, open_in_4_bits, open_unread, save_by_layer
 from hf_longctx.checkpoints.load import from_checkpoint
 from hf_longctx.checkpoints.output import save
 from hf_longctx.checkpoints.quantised import stored_bits, unquantised
-from hf_longctx.models import features
+from hf_longctx.checkpoints.stock import random_model
 from hf_longctx.models.decoder import Decoder
 from hf_longctx.models.extension import extension_fields, set_fields
-from hf_longctx.models.stock.config import plain_config
-from hf_longctx.models.stock.probe import adopt_and_probe
 from hf_longctx.outputs.whole import whole_folder
 from hf_longctx.training.edits.edit import Edit
 from hf_longctx.training.engine import ranks
@@ -51,11 +49,7 @@ def load_model(plan: StagePlan, args: TrainingArguments) -> PreTrainedModel:
 
 def _random_model(plan: StagePlan, dtype: str) -> PreTrainedModel:
     config = unquantised(plan.original)
-    options = {"dtype": config.dtype if dtype == "auto" else getattr(torch, dtype)}
-    if features.supports(config, "layers"):
-        return AutoModelForCausalLM.from_config(config, **options)
-    plain = AutoModelForCausalLM.from_config(plain_config(config), **options, attn_implementation="eager")
-    return adopt_and_probe(plain)
+    return random_model(config, config.dtype if dtype == "auto" else getattr(torch, dtype))
 
 
 def save_trained(runner: PhaseRunner, plan: StagePlan, tokenizer: PreTrainedTokenizerBase, writes: bool) -> None:
