@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from benchmarks import models, scans
-from benchmarks.measure import Work, peak_bytes, times
+from benchmarks.shared import models, scans
+from benchmarks.shared.measure import Work, peak_bytes, times
 from hf_longctx.evaluation.reports.plots import figure
 
 

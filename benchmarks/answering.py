@@ -19,8 +19,8 @@ import transformers
 from transformers import DynamicCache, PreTrainedModel
 
 import hf_longctx as lc
-from benchmarks.measure import peak_bytes, times
-from benchmarks.models import Clock, Model
+from benchmarks.shared.measure import peak_bytes, times
+from benchmarks.shared.models import Clock, Model
 from hf_longctx.compat import CACHE
 from hf_longctx.models.decoding import cache as caching
 from hf_longctx.planning.memory import cache_bytes

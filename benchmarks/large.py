@@ -21,8 +21,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_longctx as lc
-from benchmarks.measure import peak_bytes, status_bytes
 from benchmarks.memory import GIB, SMOL, alone
+from benchmarks.shared.measure import peak_bytes, status_bytes
 from hf_longctx.checkpoints import files
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.planning.memory import Setup
@@ -136,7 +136,6 @@ def qlora() -> None:
 def dpo_step(who: str) -> tuple[int, float, float]:
     """The whole process's peak, and the times of scoring the reference and taking the step."""
     import trl
-
     from hf_longctx.training.engine.dpo_trainer import dpo_arguments, dpo_trainer
 
     class Tokenised(trl.DPOTrainer):

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_longctx as lc
-from benchmarks.measure import peak_bytes
+from benchmarks.shared.measure import peak_bytes
 
 SIZES = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2}
 

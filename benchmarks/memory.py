@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_longctx as lc
-from benchmarks.measure import peak_bytes, status_bytes
+from benchmarks.shared.measure import peak_bytes, status_bytes
 from hf_longctx.checkpoints.load import weights_of
 from hf_longctx.checkpoints.stock import adopt_copy
 from hf_longctx.compat import CHECKPOINTING

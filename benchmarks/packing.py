@@ -11,7 +11,7 @@ import pyarrow as pa
 import trl
 
 import hf_longctx as lc
-from benchmarks.measure import times
+from benchmarks.shared.measure import times
 from hf_longctx.data.pack import document_lengths
 
 LENGTH = 16384

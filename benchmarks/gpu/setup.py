@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import hf_longctx
-from benchmarks import interpreter
 from benchmarks.gpu.parts import PEER_PACKAGES, Options
-from benchmarks.models import Model
+from benchmarks.shared import interpreter
+from benchmarks.shared.models import Model
 from hf_longctx.ops import backend
 from hf_longctx.ops.doctor import versions
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import measure, models, scans
 from benchmarks.gpu.parts import COMPILERS, Options
 from benchmarks.gpu.setup import Size, is_installed, loaded_peers
-from benchmarks.measure import Work
+from benchmarks.shared import measure, models, scans
+from benchmarks.shared.measure import Work
 
 Figures = dict[str, Any]
 

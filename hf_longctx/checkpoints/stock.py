@@ -15,6 +15,7 @@ from transformers import (
 )
 
 from hf_longctx.checkpoints import files
+from hf_longctx.checkpoints.exporting.older_readers import with_older_names
 from hf_longctx.checkpoints.families.family import Fields
 from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.quantised import keep_trainable
@@ -119,12 +120,13 @@ def random_model(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> 
     """A model with random weights, like the one that `from_checkpoint` gives for this config."""
     if not isinstance(config, StockConfig):
         return AutoModelForCausalLM.from_config(config, dtype=dtype)
-    model = adopt_and_probe(AutoModelForCausalLM.from_config(plain_config(config), **_with_eager({"dtype": dtype})))
+    model = _adopted(AutoModelForCausalLM.from_config(plain_config(config), **_with_eager({"dtype": dtype})))
     model.config.update({"extension": config.extension, "history": config.history})
     return model
 
 
 def _adopted(model: PreTrainedModel) -> PreTrainedModel:
+    with_older_names(model.config)
     keep_trainable(model)  # before the probe, which is a pass in evaluation
     return adopt_and_probe(model)
 

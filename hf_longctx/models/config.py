@@ -1,4 +1,4 @@
-"""The configs of the decoder and the hybrid. docs/reference/models.md describes each field."""
+"""The configs of the decoder and the hybrid. Their docstrings describe each field."""
 
 import dataclasses
 import math
@@ -288,7 +288,45 @@ def _mixer_kind(name: str) -> type[MixerSpec]:
 
 @strict
 class LongCtxConfig(BackboneConfig):
-    """The RoPE decoder: grouped-query attention and a gated MLP in every layer."""
+    """The RoPE decoder: grouped-query attention, and an MLP or experts, in every layer.
+
+    A field that is not described here has the meaning that it has in transformers' Llama.
+
+    The residual stream:
+        norm_type, norm_eps: `rms`; `offset_rms`, which scales by 1 + weight; or `layer` for LayerNorm.
+        residual_in_fp32: keeps the stream in float32.
+        embedding_multiplier, residual_multiplier, final_multiplier: scale the embeddings, each mixer's and MLP's
+            output, and the last hidden states.
+
+    The MLP:
+        intermediate_size: 0, which is a hybrid's default, leaves it out.
+        mlp_gated: without its gate, it has two matrices.
+        mlp_multipliers: two numbers, which scale the activation's input and the MLP's output.
+
+    Experts:
+        num_experts, num_experts_per_tok: the experts of a layer, and how many of them each token visits.
+        expert_layers: the layers that have experts, by default all. The others have the MLP.
+        expert_size: an expert's inner width. It takes the MLP's `hidden_act` and `mlp_gated`, and has no biases.
+        expert_input_size: if set, tokens are projected to this width for the experts, and back afterwards.
+        shared_expert_size, shared_expert_gate: one more MLP that all tokens visit, and a sigmoid gate on its output.
+        router_type: `softmax`, or `sigmoid`, which scores each expert alone and lets a stored bias sway the choice.
+            That bias stays in float32, and training leaves it as it is.
+        router_normalized, router_multiplier: whether a token's weights sum to 1, and a factor on them after that.
+        balance_experts, router_aux_loss_coef: whether the balancing loss is added, and its weight.
+
+    Attention:
+        num_key_value_heads, head_dim: 0 means a key head for each query head, and `hidden_size` divided by the heads.
+        attention_bias, attention_output_bias: biases on q, k and v, and on the output, which by default follows those.
+        attention_scale: multiplies the scores, by default with 1 / √head_dim.
+        attention_gate: `q_proj` also gives a sigmoid gate for each head's output.
+        qk_norm, attention_conv_kernel: an RMSNorm on each head of q and k, and the width of a convolution over q, k, v.
+        use_rope, rope_parameters: as in transformers. The older `rope_theta` and `rope_scaling` are read too.
+        sliding_window, window_layers: the last tokens that a query sees, and the layers that have it, by default all.
+        sink_tokens: the document's first tokens, which stay visible beyond the window.
+        window_rope: the `rope_parameters` of the layers with a window, if they have their own. Their frequencies do not
+            change with length.
+        self_extend: written by that method of `extend_context`.
+    """
 
     model_type = "longctx"
 
@@ -303,7 +341,38 @@ class LongCtxConfig(BackboneConfig):
 class LongCtxHybridConfig(BackboneConfig):
     """Recurrent layers and attention in any order.
 
-    `mixers` names each layer's kind. With a larger `num_hidden_layers`, it is a pattern that repeats.
+    It has the fields of `LongCtxConfig`, and these:
+        mixers: each layer's kind. With a larger `num_hidden_layers`, it is a pattern that repeats.
+        mlp_layers: the layers that have an MLP if `intermediate_size` is set, by default all.
+
+    Both Mambas:
+        mamba_expand, mamba_conv_kernel: channels for each hidden feature, and the convolution's width.
+        mamba_bias, mamba_conv_bias: biases on the projections, and on the convolution.
+
+    Mamba-1:
+        mamba1_state_size, mamba1_dt_rank: the state of each channel, and the rank of the step Δ. 0 is ⌈hidden_size/16⌉.
+        mamba1_inner_norms: Jamba's norms on Δ, B and C.
+        mamba1_weightless_norm_eps: if set, Falcon-Mamba's norms on those, which have no weights, with this epsilon.
+
+    Mamba-2:
+        mamba2_state_size, mamba2_head_dim: the state of each channel, and the channels of a head.
+        mamba2_groups: the groups of heads that share B and C.
+        mamba2_dt_min, mamba2_dt_max: limits on Δ.
+        mamba2_norm: the output's norm is `after_gate`, `before_gate` or `none`.
+        mamba2_multipliers: five numbers, which scale z, x, B, C and Δ as they leave the projection.
+
+    The `parallel` mixer:
+        attention_in_multiplier, attention_out_multiplier, mamba_in_multiplier, mamba_out_multiplier: scale the input
+            and the output of each half.
+
+    Gated DeltaNet:
+        delta_key_heads, delta_value_heads, delta_key_dim, delta_value_dim: its heads and their sizes. Several value
+            heads may share a key head.
+        delta_conv_kernel: its convolution's width.
+        delta_fused_projections: Qwen3-Next's two input projections, in place of Qwen3.5's four.
+
+    The `short_conv` mixer:
+        short_conv_kernel, short_conv_bias: its width, and biases on its convolution and its projections.
     """
 
     model_type = "longctx_hybrid"
@@ -329,7 +398,7 @@ class LongCtxHybridConfig(BackboneConfig):
     mamba2_norm: str = "after_gate"
     mamba2_multipliers: list[float | int] | None = None
 
-    attention_in_multiplier: float | int = 1.0  # these four are for parallel layers
+    attention_in_multiplier: float | int = 1.0
     attention_out_multiplier: float | int = 1.0
     mamba_in_multiplier: float | int = 1.0
     mamba_out_multiplier: float | int = 1.0

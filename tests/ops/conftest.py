@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from benchmarks import interpreter
+from benchmarks.shared import interpreter
 from hf_longctx.ops.backend import WITHOUT_TRITON
 
 

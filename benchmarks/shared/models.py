@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_longctx as lc
-from benchmarks.measure import Work
+from benchmarks.shared.measure import Work
 from hf_longctx.ops.linear import project
 
 # The layers of Mamba-130m, Mamba2-130m and SmolLM2-135M, a hybrid of the last two kinds, and Qwen3.5-0.8B's

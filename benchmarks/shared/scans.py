@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.measure import Work
+from benchmarks.shared.measure import Work
 from hf_longctx.ops.causal_conv.op import causal_conv
 from hf_longctx.ops.causal_conv.reference import ConvArgs
 from hf_longctx.ops.selective_scan.op import selective_scan
