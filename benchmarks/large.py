@@ -28,10 +28,10 @@ from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.plan import plan
 from hf_longctx.planning.steps import load_config
-from hf_longctx.training import fine_tune
+from hf_longctx.training.engine.phases import train_in_memory
 from hf_longctx.training.recipe import job
-from hf_longctx.training.recipe.fields import Recipe, Stage
 from hf_longctx.training.recipe.settings import read_settings
+from hf_longctx.training.stages.base import run as stage_run
 
 MIB, RANKS, CPU = 2**20, 4, torch.device("cpu")
 LICENSE = Path(__file__).parent.parent / "LICENSE"
@@ -51,7 +51,7 @@ def sharded_rank(rank: int, port: int, flags: str, folder: str) -> None:
     """Take the peaks of a recipe before its first step and after its last, above its size with kernels and no model."""
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(RANKS), "LOCAL_WORLD_SIZE": str(RANKS)}
-    marks, seed, train, save = {}, fine_tune.set_seed, fine_tune._train, fine_tune.save_trained
+    marks, seed, train, save = {}, stage_run.set_seed, lc.LongCtxTrainer.train, stage_run.save_trained
 
     def before_loading(*args: object) -> None:
         tiny = lc.LongCtxForCausalLM(
@@ -72,7 +72,7 @@ def sharded_rank(rank: int, port: int, flags: str, folder: str) -> None:
         marks["saving"] = status_bytes("VmHWM")
         return saved
 
-    fine_tune.set_seed, fine_tune._train, fine_tune.save_trained = before_loading, training, saving
+    stage_run.set_seed, lc.LongCtxTrainer.train, stage_run.save_trained = before_loading, training, saving
     run(flags)
     Path(folder, f"{rank}.json").write_text(json.dumps([marks[name] - marks["idle"] for name in ("loading", "saving")]))
 
@@ -136,7 +136,8 @@ def qlora() -> None:
 def dpo_step(who: str) -> tuple[int, float, float]:
     """The whole process's peak, and the times of scoring the reference and taking the step."""
     import trl
-    from hf_longctx.training.engine.dpo_trainer import dpo_arguments, dpo_trainer
+
+    from hf_longctx.training.engine.pairs import dpo_phase
 
     class Tokenised(trl.DPOTrainer):
         def _prepare_dataset(self, dataset: datasets.Dataset, *_: object) -> datasets.Dataset:
@@ -150,22 +151,19 @@ def dpo_step(who: str) -> tuple[int, float, float]:
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SMOL, num_hidden_layers=4), dtype=torch.float32)
     options = {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
     with tempfile.TemporaryDirectory() as folder:
-        options |= {"output_dir": folder, "per_device_train_batch_size": 1, CHECKPOINTING: True}
+        options |= {"per_device_train_batch_size": 1, CHECKPOINTING: True}
         if who == "ours":
             model = lc.from_checkpoint(model, copy=False)
             model(torch.zeros(1, 8, dtype=torch.long)).logits.sum().backward()  # loads the kernels
             model.zero_grad()
         start, busy = time.perf_counter(), time.process_time()
         if who == "ours":
-            recipe = Recipe(model=SMOL, data=["pairs"], objective="dpo")
-            trainer = dpo_trainer(
-                recipe, dpo_arguments(Stage(recipe, options, frozenset())), tokenizer, None, model, pairs
-            )
+            train_in_memory(model, [dpo_phase(model, pairs)], **options)
         else:
-            args = trl.DPOConfig(**options, max_length=None)
+            args = trl.DPOConfig(folder, **options, max_length=None)
             trainer = Tokenised(model, copy.deepcopy(model), args, train_dataset=pairs, processing_class=tokenizer)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
+            trainer.remove_callback(transformers.PrinterCallback)
+            trainer.train()
     return status_bytes("VmHWM"), time.perf_counter() - start, time.process_time() - busy
 
 

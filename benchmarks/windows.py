@@ -18,14 +18,21 @@ import hf_longctx as lc
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.reading.read import read_text
 from hf_longctx.data.synthesis.planting import plant
-from hf_longctx.evaluation import quiz
 
-# A pass over a long row is dear, so a row holds more facts than those of `eval recall`. It takes all their wordings.
-MORE_NAMES = (
+# A pass over a long row is dear, so a row holds many facts: one for each name.
+_NAMES = (
+    "Abigail Bernard Cecilia Dominic Eleanor Ferdinand Gertrude Horace Isabel Jasper Leonard Matilda "
+    "Nicholas Olivia Percy Rosalind Sebastian Theresa Ursula Vincent Winifred Xavier Yvonne Zachary "
     "Albert Beatrice Calvin Dorothy Edmund Florence Gilbert Harriet Irene Julian Kenneth Lydia Martin Nora Oscar Ivan "
     "Pauline Quentin Rupert Sylvia Tobias Victor Walter Agnes Bruno Clara Daniel Edith Felix Gordon Helen Judith"
 )
-NAMES = f"{quiz.NAMES} {MORE_NAMES}".split()
+NAMES, VALUES = _NAMES.split(), range(10_000, 100_000)
+WORDINGS = (
+    "The locker of {} opens with",
+    "The parcel for {} bears the stamp",
+    "The raffle ticket held by {} reads",
+    "The bicycle that {} rides is engraved with",
+)
 CHUNK, LAST = 2048, 512
 
 
@@ -35,10 +42,20 @@ class Row(NamedTuple):
     last: range  # the text's last tokens
 
 
+class Fact(NamedTuple):
+    ids: list[int]
+    answer: range  # the tokens of its value
+
+
+def write_fact(cue: str, value: str, encoder: Encoder) -> Fact:
+    begin, end = len(encoder.plain(cue)), len(encoder.plain(cue + value))
+    return Fact(encoder.plain(f"{cue}{value}."), range(begin, end))
+
+
 def write_row(text: list[int], length: int, encoder: Encoder, rng: random.Random) -> Row:
-    pairs = zip(rng.sample(NAMES, len(NAMES)), rng.sample(quiz.VALUES, len(NAMES)))
-    cues = [(quiz.WORDINGS[i % len(quiz.WORDINGS)].format(name), value) for i, (name, value) in enumerate(pairs)]
-    facts = [quiz.Fact.of(f" {cue}", f" {value}", encoder) for cue, value in cues]
+    pairs = zip(rng.sample(NAMES, len(NAMES)), rng.sample(VALUES, len(NAMES)))
+    cues = [(WORDINGS[i % len(WORDINGS)].format(name), value) for i, (name, value) in enumerate(pairs)]
+    facts = [write_fact(f" {cue}", f" {value}", encoder) for cue, value in cues]
     lead, gap = encoder.prompt("", chat=False), encoder.plain("\n\n")
     room = length - len(lead + gap) - 2 * sum(len(fact.ids) for fact in facts)
     depths = [(i + rng.random()) / len(facts) for i in range(len(facts))]

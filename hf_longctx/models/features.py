@@ -43,7 +43,11 @@ def require(config: PreTrainedConfig | None, feature: Feature, asked_by: str | N
         return
     if isinstance(config, StockConfig):
         raise config.lacks(asked_by or feature)
-    kind = f"a plain {config.model_type} model" if isinstance(config, PreTrainedConfig) else "this object"
+    kind = (
+        f"a plain {config.model_type} model"
+        if isinstance(config, PreTrainedConfig)
+        else "this object, which is no model"
+    )
     raise InputError(f"{asked_by or feature} cannot use {kind}. Convert it with from_checkpoint.")
 
 

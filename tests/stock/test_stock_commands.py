@@ -89,5 +89,5 @@ def test_a_function_that_needs_our_backbone_says_so(function):
     model = lc.from_checkpoint(AutoModelForCausalLM.from_config(config))
     with pytest.raises(lc.InputError, match="olmo2 runs as its stock class"):
         getattr(lc, function)(model, None, [])
-    with pytest.raises(lc.InputError, match=f"{function} cannot change a str"):
+    with pytest.raises(lc.InputError, match=f"{function} cannot .* from_checkpoint"):
         getattr(lc, function)("olmo2", None, [])
