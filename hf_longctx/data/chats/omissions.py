@@ -34,9 +34,8 @@ def with_stand_ins(chat: Chat) -> Chat:
     for turn in chat.turns:
         turn = turn | {"content": turn["content"] and next(words)}
         if "tool_calls" in turn:
-            turn["tool_calls"] = [
-                call | {"function": {"name": next(words), "arguments": {}}} for call in turn["tool_calls"]
-            ]
+            functions = ({"name": next(words), "arguments": {"key": next(words)}} for _ in turn["tool_calls"])
+            turn["tool_calls"] = [call | {"function": plain} for call, plain in zip(turn["tool_calls"], functions)]
         turns.append(turn)
     tools = [tool | {"function": tool["function"] | {"description": ""}} for tool in chat.tools or []]
     return Chat(turns, tools or None)

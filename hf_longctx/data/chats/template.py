@@ -37,10 +37,8 @@ class Template:
         calling = probe.turns[1] | {"tool_calls": [call]}
         shown = self._try(Chat([probe.turns[0], calling | {"content": ""}], [_TOOL]))
         self.shows_tools, self.shows_calls = "probe" in shown, "called" in shown
-        twice = calling | {"content": "", "tool_calls": [call, call]}
-        self.shows_several_calls = self._try(Chat([probe.turns[0], twice], [_TOOL])).count("called") > shown.count(
-            "called"
-        )
+        twice = self._try(Chat([probe.turns[0], calling | {"content": "", "tool_calls": [call, call]}], [_TOOL]))
+        self.shows_several_calls = twice.count("called") > shown.count("called")
         asked, prompt = self._try(Chat(probe.turns[:1])), self._try(Chat(probe.turns[:1]), add_generation_prompt=True)
         self.header = prompt[len(os.path.commonprefix([asked, prompt])) :]  # what a model's own text follows
         self.after_answer = self._what_follows(probe.turns, "user")

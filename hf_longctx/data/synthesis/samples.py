@@ -30,6 +30,7 @@ _INSTRUCTIONS = {
     "chat": "Respond to each of my messages.",
     "retrieval": "Read the text, then answer the question after it.",
 }
+_LONGEST_WORD = 32  # characters
 _THINGS = ("archive", "cellar", "garden", "harbour", "library", "orchard", "stable", "tower", "vault", "workshop")
 _KINDS = ("east", "high", "inner", "lower", "new", "north", "old", "outer", "south", "west")
 
@@ -129,7 +130,8 @@ def from_documents(
 
     def chat(before: str, after: str, place: str, code: int) -> list[Turn]:
         fact = f"The code for the {place} is {code}."
-        text = f"{before} {fact}{after if after[:1].isspace() else f' {after}'}".strip()
+        space = "" if after[:1].isspace() else " "
+        text = f"{before} {fact}{space}{after}".strip()
         question = f"{instruction}\n\n{text}\n\nWhat is the code for the {place}?"
         return [{"role": "user", "content": question}, {"role": "assistant", "content": fact}]
 
@@ -138,12 +140,9 @@ def from_documents(
         stream = itertools.chain.from_iterable(_tokens_of(f"{text}\n\n", encoder) for text in texts)
         if not (hay := list(itertools.islice(stream, length))):
             raise InputError(f"{source} holds no plain text to plant facts in.")
-        while hay:
-            depth, place, code = (
-                rng.random(),
-                f"{rng.choice(_KINDS)} {rng.choice(_THINGS)}",
-                rng.randrange(10**6, 10**7),
-            )
+        while any(token.text.strip() for token in hay):
+            depth, code = rng.random(), rng.randrange(10**6, 10**7)
+            place = f"{rng.choice(_KINDS)} {rng.choice(_THINGS)}"
             count = length - _size(chat("", "", place, code), encoder)
             while count > 0:
                 turns = chat(*_divided(hay[:count], depth, encoder), place, code)
@@ -160,15 +159,18 @@ def from_documents(
 
 def _tokens_of(text: str, encoder: Encoder) -> Iterator[Token]:
     edges = itertools.chain([0], itertools.islice(encoder.begins(text), 1, None), [len(text)])
-    return (
-        Token(token, text[begin:end]) for token, (begin, end) in zip(encoder.plain(text), itertools.pairwise(edges))
-    )
+    for token, (begin, end) in zip(encoder.plain(text), itertools.pairwise(edges)):
+        yield Token(token, text[begin:end])
 
 
 def _divided(hay: list[Token], depth: float, encoder: Encoder) -> tuple[str, str]:
     """The text before and after the place at which a fact is planted. Decoded ids might not give the same text."""
     _, (place,) = plant([token.id for token in hay], [[]], [depth], encoder)
-    return "".join(token.text for token in hay[: place.start]), "".join(token.text for token in hay[place.start :])
+    text = "".join(token.text for token in hay)
+    cut = sum(len(token.text) for token in hay[: place.start])
+    if text[:cut][-1:].isalnum() and (space := text.rfind(" ", max(cut - _LONGEST_WORD, 0), cut + 1)) >= 0:
+        cut = space  # no sentence ended nearby
+    return text[:cut], text[cut:]
 
 
 def write_samples(passes: Iterator[Iterable[Sample]], count: int | None, output: Path) -> Written:
