@@ -84,8 +84,17 @@ def _show_forecast(result: dict[str, list["Forecast"]]) -> None:
 
 
 def _show(result: "StageReport") -> None:
-    for earlier in result["earlier_stages"]:
-        _show(earlier)
+    stages = [*result["earlier_stages"], result]
+    for stage in stages:
+        _show_stage(stage)
+    if verdict := result.get("verdict"):
+        show(verdict)
+    seconds = sum(stage["training"].get("train_runtime", 0) for stage in stages)
+    print(f"Training took {_duration(seconds)} in all.")
+    print(f"Saved the model and its tokenizer in {result['output_dir']}")
+
+
+def _show_stage(result: "StageReport") -> None:
     if steps := [line for line in result["log"] if "loss" in line and "rewards/margins" in line]:
         rows = [[str(line["step"]), f"{line['loss']:.4f}", f"{line['rewards/margins']:.4f}"] for line in steps]
         print_table("DPO", ["step", "loss", "reward margin"], rows if len(rows) < 12 else rows[:1] + rows[-10:])
@@ -96,12 +105,6 @@ def _show(result: "StageReport") -> None:
             for row in ranges
         ]
         print_table("Held-out perplexity by position", ["positions", "tokens", *stages], rows)
-    if verdict := result.get("verdict"):
-        show(verdict)
-    took = _duration(result["training"]["train_runtime"])
-    print(
-        f"Saved the model and its tokenizer in {result['output_dir']}, after a {result['objective']} stage of {took}."
-    )
 
 
 def _duration(seconds: float) -> str:

@@ -11,8 +11,8 @@ from transformers.integrations import integration_utils
 
 from hf_longctx import InputError, LongCtxTrainer
 from hf_longctx.evaluation.reports.files import headline
-from hf_longctx.training.recipe.lengths import read_length
 from hf_longctx.training.recipe.settings import read_settings
+from hf_longctx.training.settings.lengths import read_length
 
 TRAIN = "train --model llama --data texts --output_dir out --max_length 2x --method yarn --json"
 

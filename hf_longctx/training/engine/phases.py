@@ -106,8 +106,8 @@ class PhaseRunner:
         if self.edit is not None:
             self.model = self.edit.merge(self.model) if merge else self.edit.remove(self.model)
             self.edit = None
-            for name, parameter in self.model.named_parameters():
-                parameter.requires_grad_(name in self._trainable)
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(name in self._trainable)
         return self.model
 
     def _trainer_for(self, phase: Phase) -> LongCtxTrainer:

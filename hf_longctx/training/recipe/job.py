@@ -144,4 +144,4 @@ class Job:
                 f"{fault}, so the model would not learn to read {plan.length:,}. Give longer documents, leave out "
                 f"method for a recall stage, set across_documents or pose, or accept it with row_length: {near}."
             )
-        logger.info(f"{fault}.")
+        logger.warning(f"{fault}, in a stage whose max_length is {plan.length:,}.")

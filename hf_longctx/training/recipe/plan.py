@@ -16,8 +16,8 @@ from hf_longctx.models.extension import extend_context
 from hf_longctx.planning.steps import skeleton
 from hf_longctx.training.engine.arguments import long_row_features
 from hf_longctx.training.engine.history import record_run
-from hf_longctx.training.recipe.fields import RunSettings
 from hf_longctx.training.recipe.settings import Recipe, StageSettings, read_stage
+from hf_longctx.training.settings.fields import RunSettings
 from hf_longctx.training.stages.base.arguments import OF_THE_LOSS, OF_THE_PLACE, Arguments
 from hf_longctx.training.stages.base.plan import StagePlan
 from hf_longctx.training.stages.base.stage import Stage
@@ -75,14 +75,16 @@ def _added_recall(
     """Plan a recall stage to go before a stage, on its data. If there can be none, the stage trains its extension."""
     stage, arguments = settings.stage, settings.arguments
     values = stage.model_dump(include=set(Stage.model_fields), exclude_none=True)
-    values |= {name: value for name, value in arguments if OF_THE_PLACE.fullmatch(name)}
+    values |= {name: getattr(arguments, name) for name in {*settings.given, "bf16"} if OF_THE_PLACE.fullmatch(name)}
     values |= {"objective": "recall", "eval_documents": 0}
     if arguments.save_strategy == "no":
         values["save_strategy"] = "no"
     try:
-        if stage.streams() or stage.quantises():
-            raise InputError("It would read all of the data and load the plain weights.")
         recall = read_stage(values, run.output / f"stage-{number}-recall", run.model)
+        if stage.streams():
+            raise InputError("It would need all of the data at once.")
+        if stage.quantises() or (arguments.fsdp and not recall.stage.reads_by_layer):
+            raise InputError("It would need the whole model, unquantised, on one device.")
         if 0 < arguments.max_steps < recall.arguments.max_steps:  # a short trial of a recipe stays short
             recall = read_stage(values | {"max_steps": arguments.max_steps}, recall.folder, run.model)
         return [dataclasses.replace(_plan(run, recall, plans, config), is_added=True)]

@@ -15,8 +15,8 @@ from hf_longctx.messages import InputError
 from hf_longctx.models.extension import make_plan
 from hf_longctx.outputs.whole import check_unused, write_json
 from hf_longctx.training.engine.arguments import default_bf16
-from hf_longctx.training.recipe.fields import Settings
 from hf_longctx.training.recipe.settings import Recipe, StageSettings
+from hf_longctx.training.settings.fields import Settings
 from hf_longctx.training.stages.base.plan import StagePlan
 
 FORMAT = 2  # of settings.json. The first has no number in it.
@@ -49,7 +49,7 @@ def settle(recipe: Recipe, stored: Stored | None) -> Recipe:
     """Settle the defaults that depend on the machine or the release. Refuse to resume with other settings or data."""
     if stored is None:
         return replace(recipe, stages=[_with_precision(settings, True) for settings in recipe.stages])
-    stages = [_as_it_began(recipe, *pair) for pair in enumerate(stored["stages"])]
+    stages = [_as_it_began(recipe, index, stored) for index in range(len(recipe.stages))]
     for source, digest in _data_digests(recipe).items():
         if stored.get("data", {}).get(source, digest) != digest:
             raise InputError(
@@ -93,10 +93,12 @@ def _with_arguments(settings: StageSettings, changes: dict[str, Any]) -> StageSe
     return replace(settings, arguments=settings.arguments.model_copy(update=changes))
 
 
-def _as_it_began(recipe: Recipe, index: int, stored: dict[str, Any]) -> StageSettings:
+def _as_it_began(recipe: Recipe, index: int, run: Stored) -> StageSettings:
+    """Give a stage the defaults that it began with, and refuse any other change."""
+    stored = run["stages"][index]
     settings = _with_precision(recipe.stages[index], may_mix=bool(stored.get("bf16")))
     defaults = settings.stage.default_arguments().keys() - settings.given  # a later release may have others
-    if any(settings.folder.glob("checkpoint-*")):
+    if not (run["format_version"] == 1 and stored["objective"] == "recall"):  # which stored values that it never used
         settings = _with_arguments(settings, {name: stored[name] for name in defaults if name in stored})
 
     # What was stored is read as a recipe is, so that 16k equals 16384.

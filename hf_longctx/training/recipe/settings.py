@@ -8,9 +8,9 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from hf_longctx.messages import InputError, check_known, say_once
-from hf_longctx.training.recipe.fields import BINDING, RunSettings
-from hf_longctx.training.recipe.flags import read_flags
-from hf_longctx.training.recipe.yaml_text import read_file, setting_name
+from hf_longctx.training.settings.fields import BINDING, RunSettings
+from hf_longctx.training.settings.flags import read_flags
+from hf_longctx.training.settings.yaml_text import read_file, setting_name
 from hf_longctx.training.stages import STAGES
 from hf_longctx.training.stages.base.arguments import Arguments
 from hf_longctx.training.stages.base.stage import Stage

@@ -16,7 +16,7 @@ from hf_longctx.data.pack import document_lengths, pack_dataset
 from hf_longctx.data.rows import Overflow, Strategy
 from hf_longctx.messages import InputError
 from hf_longctx.training.engine.phases import Phase
-from hf_longctx.training.recipe.fields import BINDING
+from hf_longctx.training.settings.fields import BINDING
 from hf_longctx.training.stages.base.arguments import OF_THE_LOSS
 from hf_longctx.training.stages.base.data import Rows, StageData, mix, read_texts, shuffled
 from hf_longctx.training.stages.base.plan import StagePlan

@@ -7,7 +7,7 @@ from pydantic import Field
 from hf_longctx.messages import logger
 from hf_longctx.training.engine.phases import Numbers
 from hf_longctx.training.recall.text import Texts
-from hf_longctx.training.recipe.fields import Length, Settings
+from hf_longctx.training.settings.fields import Length, Settings
 from hf_longctx.training.stages.base.plan import StagePlan
 from hf_longctx.training.stages.base.stage import Stage, Work
 from hf_longctx.training.windowing.choose import plan_windows, window_layers

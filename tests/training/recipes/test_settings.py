@@ -74,7 +74,7 @@ def test_resuming_needs_the_same_data(tmp_path):
 def test_a_run_resumes_with_the_settings_as_the_first_format_wrote_them(tmp_path):
     stored = {"model": "m", "objective": "dpo", "data": ['{"path": "d", "weight": 2}'], "learning_rate": 5e-5}
     stored |= {"pose": False, "lr_scheduler_kwargs": '{"power": 2}', "include_num_input_tokens_seen": False}
-    (tmp_path / "out" / "checkpoint-1").mkdir(parents=True)
+    (tmp_path / "out").mkdir()
     (tmp_path / "out" / "settings.json").write_text(json.dumps({"stages": [stored]}))
     text = f"output_dir: {tmp_path / 'out'}\nresume: true\nobjective: dpo\ndata: {{path: d, weight: 2}}"
     (settings,) = resumed(recipe(tmp_path, f"{text}\nlr_scheduler_kwargs: {{power: 2}}")).stages

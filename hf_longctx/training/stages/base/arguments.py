@@ -10,7 +10,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from hf_longctx.messages import InputError
 from hf_longctx.training.engine.arguments import LongCtxTrainingArguments, refuse_for_our_models
-from hf_longctx.training.recipe.fields import Length, Settings
+from hf_longctx.training.settings.fields import Length, Settings
 
 # These change how a loss is computed, so a stage heeds only those that it names.
 OF_THE_LOSS = ("chunk_size", "carry_state", "sequence_parallel_size", "label_smoothing_factor", "neftune_noise_alpha")

@@ -11,7 +11,7 @@ from hf_longctx.evaluation.verdict import MOST_ROWS, VerdictReport
 from hf_longctx.hub.names import public_name
 from hf_longctx.inference.losses import Document
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.training.recipe.fields import RunSettings
+from hf_longctx.training.settings.fields import RunSettings
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments

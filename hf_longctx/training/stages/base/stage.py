@@ -12,7 +12,7 @@ from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.training.edits.lora import Lora
 from hf_longctx.training.engine.phases import Numbers, Phase
-from hf_longctx.training.recipe.fields import Dtype, Length, Settings, SourceSetting
+from hf_longctx.training.settings.fields import Dtype, Length, Settings, SourceSetting
 from hf_longctx.training.stages.base.arguments import OF_THE_LOSS, OF_THE_PLACE, Arguments
 from hf_longctx.training.stages.base.data import StageData, read_texts
 from hf_longctx.training.stages.base.plan import Extension, StagePlan

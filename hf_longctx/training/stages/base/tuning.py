@@ -9,7 +9,7 @@ from hf_longctx.data.encode import Encoder
 from hf_longctx.inference.answer import stop_tokens
 from hf_longctx.messages import InputError
 from hf_longctx.training.edits.lora import Lora
-from hf_longctx.training.recipe.fields import BINDING, Length
+from hf_longctx.training.settings.fields import BINDING, Length
 from hf_longctx.training.stages.base.stage import Stage, Work
 
 _SAMPLED_ROWS = 16

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pydantic.fields import FieldInfo
 
 from hf_longctx.messages import InputError, unknown
-from hf_longctx.training.recipe.fields import kinds_of
-from hf_longctx.training.recipe.yaml_text import read_mapping, setting_name
+from hf_longctx.training.settings.fields import kinds_of
+from hf_longctx.training.settings.yaml_text import read_mapping, setting_name
 
 
 def read_flags(words: Sequence[str], known: Mapping[str, FieldInfo]) -> dict[str, object]:
