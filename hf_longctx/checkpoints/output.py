@@ -1,35 +1,14 @@
-"""Writes a model and its tokenizer to a folder, and never over something else."""
+"""Writes a model and its tokenizer to a folder. `outputs.whole` gives one that appears whole or not at all."""
 
-import contextlib
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_longctx.checkpoints.exporting.older_readers import restate_for_older_readers
 from hf_longctx.hub.folder import LICENCES, copy_from_source
 from hf_longctx.hub.tokenizer import save_tokenizer
-from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-
-
-@contextlib.contextmanager
-def whole_or_empty(folder: Path) -> Iterator[None]:
-    """Remove what the block added to the folder if it fails, as on a full disk, so that it can be tried again."""
-    before = set(folder.glob("*"))
-    try:
-        yield
-    except BaseException as error:
-        for path in set(folder.glob("*")) - before:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
-        if isinstance(error, SafetensorError):
-            raise InputError(f"Cannot write {folder}: {error}") from error
-        raise
 
 
 def save(

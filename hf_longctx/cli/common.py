@@ -14,7 +14,9 @@ from rich.console import Console
 from rich.table import Table
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from hf_longctx.checkpoints.exporting.servers import served_methods
 from hf_longctx.messages import InputError, check_sizes
+from hf_longctx.models import features
 from hf_longctx.models.extension import METHODS, method_parameters, untrained_method
 from hf_longctx.training.recipe.fields import Dtype
 from hf_longctx.training.recipe.lengths import read_length
@@ -106,16 +108,16 @@ def extension(
     max_length: int | None,
     method: str | None,
     params: Iterable[str] | None,
-    config: PreTrainedConfig | None = None,
-    stock: bool = False,
+    config: PreTrainedConfig,
+    stock: bool | None = None,
 ) -> dict[str, Any]:
     """Turn the flags into the arguments of `extend_context`. Without a `max_length` there are none.
 
-    The default method is the best one without training for the model of `config`, or with `stock` for its export. If
-    that method does not take the parameters, it is YaRN.
+    The default method is the best one without training for the model of `config`. If that method does not take the
+    parameters, it is YaRN. `stock` says whether the result is saved as an export, and is None if it is not saved.
     """
     if max_length is None:
-        if params or method not in (None, "yarn"):
+        if params or method:
             raise InputError("--method and --param say how to extend the model, so they need --max-length.")
         return {}
     try:
@@ -124,9 +126,19 @@ def extension(
         raise InputError(f"A --param takes a number or a list of numbers, not {error.doc!r}.") from None
     check_sizes(values)
     if method is None:
-        best = untrained_method(config, stock) if config else "yarn"
+        best = _best_method(config, stock)
         method = best if values.keys() <= set(method_parameters(best)) else "yarn"
     return values | {"max_length": max_length, "method": method}
+
+
+def _best_method(config: PreTrainedConfig, stock: bool | None) -> str:
+    """A model that is saved in a stock form will be served, so it gets a method that servers apply."""
+    best = untrained_method(config, bool(stock))
+    is_served = stock or (stock is not None and not features.supports(config, "layers"))
+    if not is_served or not config.uses_rope or config.rope["rope_type"] == "longrope":  # servers read its own factors
+        return best
+    served = served_methods(config)
+    return best if best in served else served[0]
 
 
 def pick_device(name: str | None) -> torch.device:

@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from hf_longctx.checkpoints.exporting.servers import served_methods
+from hf_longctx.checkpoints.stock import stock_config_of
+from hf_longctx.cli.common import extension
 from hf_longctx.ops import check
 from tests.helpers import close, logits, python, tokenizer, tokens
 
@@ -147,3 +150,10 @@ def test_plan(cli):
     assert "sequence_parallel_size: 4" in cli("plan llama --length 100 --memory 80GB --devices 8")
     assert "cross-attention scores" in cli("plan transformer --length 100 --source-length 500")
     assert "Only an encoder-decoder" in cli("plan llama --length 100 --source-length 5", fails=True)
+
+
+def test_the_default_method_of_a_saved_stock_class_is_one_that_servers_apply():
+    config = stock_config_of(AutoConfig.for_model("gemma2").to_dict())
+    assert "yarn" not in served_methods(config)
+    assert extension(32768, None, None, config, stock=False)["method"] in served_methods(config)
+    assert extension(32768, None, None, config)["method"] == "yarn"  # here, nothing is served

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_longctx.checkpoints import files
-from hf_longctx.checkpoints.adapters.saving import OUR_FILE, saving_adapter  # noqa: F401
+from hf_longctx.checkpoints.adapters.saving import OUR_FILE
 from hf_longctx.checkpoints.adapters.stock_adapter import CONFIG, PREFIX, WEIGHTS, key_mapping, stock_modules
 from hf_longctx.checkpoints.families.family import Fields
 from hf_longctx.checkpoints.files import HubOptions
