@@ -23,13 +23,21 @@ def stored(request, tmp_path, monkeypatch):
 
 
 def test_public_names_signatures_and_flags():
-    assert surface.breaks(surface.pinned(), surface.current()) == []
-    assert surface.pinned() == surface.current(), "Pin what is new: python -m tests.compatibility.surface"
+    pinned, current = surface.pinned(), surface.current()
+    assert surface.breaks(pinned, current) == []
+    assert pinned == surface.promised(current, pinned), "Pin what is new: python -m tests.compatibility.surface"
+
+
+def test_only_what_the_manual_shows_is_promised(tmp_path):
+    (page := tmp_path / "page.md").write_text("Call `f(a, b)` with care, or:\n\n```sh\nrun --top_k 3\n```\n")
+    found = {"lc.f": ["0.a", "1.b=1", "care=2", "old=3"], "lc.g": ["0.x"], "tool run": ["--top-k=1", "--seed=0"]}
+    wanted = {"lc.f": ["0.a", "1.b=1", "old=3"], "tool run": ["--top-k=1"]}
+    assert surface.promised(found, {"lc.f": ["old=3"]}, [page]) == wanted
 
 
 def test_what_counts_as_a_break():
     old = {"f": ["0.a", "b=1"]}
-    assert not surface.breaks(old, {"f": ["0.a", "1.c=0", "b=1", "**"], "g": ["0.x"]})
+    assert not surface.breaks(old, {"f": ["0.a=None", "1.c=0", "b=1", "**"], "g": ["0.x"]})
     for new in (["0.c=0", "1.a", "b=1"], ["0.a", "b=2"], ["0.a", "b=1", "c"]):
         assert surface.breaks(old, {"f": new})
     assert surface.breaks(old, {})
