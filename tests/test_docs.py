@@ -16,6 +16,7 @@ import huggingface_hub
 import pytest
 import typer
 
+import hf_longctx as lc
 from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.cli import app, main
 from hf_longctx.layers.block import MIXERS
@@ -23,7 +24,7 @@ from hf_longctx.messages import InputError
 from hf_longctx.models.extension import METHODS
 from hf_longctx.training.recipe.settings import read_settings
 from hf_longctx.training.stages import STAGES
-from tests.helpers import ROOT, stock
+from tests.helpers import ROOT, stock, tokenizer
 from tests.manual import MANUAL, blocks, broken_links, commands
 
 PAGES = [*MANUAL, *ROOT.glob("CHANGELOG.md"), *sorted(ROOT.glob("model_cards/*.md"))]
@@ -34,6 +35,7 @@ WITH_COMMANDS = [page for page in MANUAL if any(commands(page.read_text("utf-8")
 _HUB_MODEL = re.compile(r"HuggingFaceTB/[\w.-]+|EleutherAI/[\w.-]+")
 _SMALLER = {"max-length": "1024", "length": "512", "lengths": "512", "window": "256", "depths": "0.5", "samples": "1"}
 _SMALLER |= {"budget": "2", "limit": "1", "count": "2", "max-new-tokens": "2", "search-documents": "1"}
+_SMALLER |= {"tasks": "passkey"}  # the others need more room
 _SMALLER_RUN = {"max-steps": "1", "eval-documents": "0", "save-strategy": "no"}
 _MODELS = ("model", "tuned", "tokenizer", "folder")
 _DATA = ("data", "eval_data", "file", "search", "source", "target", "document_ids")
@@ -140,7 +142,8 @@ def with_stand_ins(words):
 
     for name in filter(None, map(given.get, _MODELS)):
         if not Path(name).exists() and name != "transformer":
-            shutil.copytree("llama", name)
+            lc.from_checkpoint("llama").save_pretrained(name)
+            tokenizer().save_pretrained(name)
     for value in filter(None, map(given.get, _DATA)):
         for name in [value] if isinstance(value, str) else value:
             write_data(name.removeprefix("repo:"), short=words[0] in ("generate", "chat"))

@@ -18,8 +18,8 @@ from hf_longctx.checkpoints.exporting.servers import served_methods
 from hf_longctx.messages import InputError, check_sizes
 from hf_longctx.models import features
 from hf_longctx.models.extension import METHODS, method_parameters, untrained_method
-from hf_longctx.training.recipe.fields import Dtype
-from hf_longctx.training.recipe.lengths import read_length
+from hf_longctx.training.settings.fields import Dtype
+from hf_longctx.training.settings.lengths import read_length
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 ModelArgument = Annotated[str, typer.Argument(help="A Hub id or a folder.", show_default=False)]
