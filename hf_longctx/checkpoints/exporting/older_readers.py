@@ -78,7 +78,8 @@ def _older_rope(parameters: Fields) -> Fields:
             older[name] = scaling.pop(name)
     if scaling.get("rope_type", "default") != "default":
         older["rope_scaling"] = scaling
-    if scaling.get("rope_type") == "longrope":  # the one method that looks for this outside its own settings
+    # transformers 4 looks for this outside LongRoPE's settings. So do older converters for llama3, and else take 8,192.
+    if scaling.get("rope_type") in ("longrope", "llama3"):
         older["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
     return older
 
@@ -105,9 +106,14 @@ def _gemma3(config: Fields, older: Fields) -> Fields:
     return older | ({"sliding_window_pattern": period} if period else {})
 
 
-def _olmo3(config: Fields, older: Fields) -> Fields | None:
+def _one_base(config: Fields, older: Fields) -> Fields | None:
     """Older readers give one base to all layers."""
     return older if config["rope_parameters"][SLIDING]["rope_theta"] == older["rope_theta"] else None
+
+
+def _unscaled(config: Fields, older: Fields) -> Fields | None:
+    """transformers 4 reads a base and no scaling."""
+    return None if "rope_scaling" in older else older
 
 
 def _phi3(config: Fields, older: Fields) -> Fields:
@@ -124,6 +130,8 @@ _OWN_NAMES: dict[str, Callable[[Fields, Fields], Fields | None]] = {
     "gpt_neox": _gpt_neox,
     "gemma3_text": _gemma3,
     "gemma3n_text": _gemma3,
-    "olmo3": _olmo3,
+    "olmo3": _one_base,
+    "modernbert-decoder": lambda config, older: _one_base(config, older) and _unscaled(config, older),
+    "nemotron": _unscaled,
     "phi3": _phi3,
 }

@@ -6,11 +6,13 @@ from typing import TypedDict
 
 from transformers import PreTrainedTokenizerBase
 
+from hf_longctx.checkpoints.adapters.adapter import bases_of
 from hf_longctx.checkpoints.exporting.equal_forms import name_for_mlx, untie_for_llama_cpp
 from hf_longctx.checkpoints.exporting.export import stock_config, to_stock
 from hf_longctx.checkpoints.exporting.older_readers import edit_config
 from hf_longctx.checkpoints.exporting.servers import check_served, readings
 from hf_longctx.checkpoints.families.family import Fields
+from hf_longctx.checkpoints.files import find
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.checkpoints.output import save
 from hf_longctx.hub.folder import LICENCES, copy_from_source, copy_measurements, write_card
@@ -52,7 +54,8 @@ def rewrite(
         raise InputError(f"{output} would be a folder. Only `export` runs llama.cpp's converter to write a GGUF file.")
     with new_folder(output) as folder:
         _check_config(source, extension, stock, server)
-        vocabulary = _tokenizer(source, tokenizer, is_needed=bool(search or server))
+        sources = [source, *bases_of(source, {})]
+        vocabulary = _tokenizer([tokenizer] if tokenizer else sources, is_needed=bool(tokenizer or search or server))
         model = from_checkpoint(source, dtype=dtype)
         if extension:
             extend_context(model, **extension | (search(model, vocabulary) if search else {}))
@@ -71,7 +74,8 @@ def rewrite(
             edit_config(folder / "config.json", name_for_mlx)
         if server and vocabulary:
             _check_tokenizer_kept(vocabulary, folder)
-        copy_from_source(source, LICENCES, folder)  # an adapter may have its own
+        for name in reversed(sources):  # an adapter may have its own
+            copy_from_source(name, LICENCES, folder)
         write_card(folder, facts | ({} if extension or dtype != "auto" else copy_measurements(Path(source), folder)))
     return {
         "output_dir": str(output),
@@ -93,13 +97,15 @@ def _check_config(source: str, extension: Fields | None, stock: bool, server: st
         check_served(config, server)
 
 
-def _tokenizer(source: str, named: str | None, is_needed: bool) -> PreTrainedTokenizerBase | None:
+def _tokenizer(sources: list[str], is_needed: bool) -> PreTrainedTokenizerBase | None:
+    """Load the tokenizer of the first source that has one. An adapter may lack its base's."""
+    source = next((name for name in sources[:-1] if find(name, "tokenizer_config.json", {})), sources[-1])
     try:
-        return load_tokenizer(named or source)
+        return load_tokenizer(source)
     except InputError:
-        if named or is_needed:
+        if is_needed:
             raise
-    logger.warning(f"{source} has no tokenizer, so none is saved. Name one with --tokenizer.")
+    logger.warning(f"{sources[0]} has no tokenizer, so none is saved. Name one with --tokenizer.")
     return None
 
 

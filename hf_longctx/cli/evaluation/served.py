@@ -46,9 +46,7 @@ def served(
     texts = [text for path in data or [REFERENCE_CORPUS] for text in texts_of(as_source(path).open())]
     probes = build_probes(vocabulary, texts, longest, bool(vocabulary.chat_template) if chat is None else chat)
 
-    loaded = from_checkpoint(
-        model, device_map=place, dtype="float32" if dtype == "auto" and place.type == "cpu" else dtype
-    )
+    loaded = from_checkpoint(model, device_map=place, dtype=common.dtype_for(dtype, place))
     found = compare_served(Reference(loaded, vocabulary, probes), asked, tolerance)
     common.report(lambda: found, _show, as_json)
     if not found["same"]:
