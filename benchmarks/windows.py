@@ -48,14 +48,17 @@ class Fact(NamedTuple):
 
 
 def write_fact(cue: str, value: str, encoder: Encoder) -> Fact:
-    begin, end = len(encoder.plain(cue)), len(encoder.plain(cue + value))
-    return Fact(encoder.plain(f"{cue}{value}."), range(begin, end))
+    """The sentence is tokenised whole, as a model would meet it. A space that is a token of its own is no answer."""
+    sentence = f" {cue} {value}."
+    ends = [*encoder.begins(sentence)[1:], len(sentence)]
+    first = sum(end <= sentence.rindex(value) for end in ends)
+    return Fact(encoder.plain(sentence), range(first, 1 + sum(end < len(sentence) - 1 for end in ends)))
 
 
 def write_row(text: list[int], length: int, encoder: Encoder, rng: random.Random) -> Row:
     pairs = zip(rng.sample(NAMES, len(NAMES)), rng.sample(VALUES, len(NAMES)))
     cues = [(WORDINGS[i % len(WORDINGS)].format(name), value) for i, (name, value) in enumerate(pairs)]
-    facts = [write_fact(f" {cue}", f" {value}", encoder) for cue, value in cues]
+    facts = [write_fact(cue, str(value), encoder) for cue, value in cues]
     lead, gap = encoder.prompt("", chat=False), encoder.plain("\n\n")
     room = length - len(lead + gap) - 2 * sum(len(fact.ids) for fact in facts)
     depths = [(i + rng.random()) / len(facts) for i in range(len(facts))]
