@@ -9,7 +9,7 @@ import torch
 
 @pytest.mark.slow
 def test_it_trains_three_models_of_equal_size_and_writes_their_card(tmp_path, datasets_cache):
-    from benchmarks import three_models
+    from benchmarks.three_models import __main__ as three_models
 
     rng, threads = random.Random(0), torch.get_num_threads()
     for name in ("a.txt", "b.txt"):

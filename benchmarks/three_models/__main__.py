@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, DynamicCache
 
-from benchmarks.three_models_data import read_book, train_tokenizer, write_rows
+from benchmarks.three_models.data import read_book, train_tokenizer, write_rows
 from hf_longctx import evaluation
 from hf_longctx.evaluation.reports.plots import figure
 from hf_longctx.training.recipe.job import run_recipe
 from hf_longctx.training.recipe.settings import read_settings
 
-RECIPES = Path(__file__).parent.parent / "examples" / "three_models"
+RECIPES = Path(__file__).parents[2] / "examples" / "three_models"
 NAMES = {"decoder": "Decoder", "mamba": "Mamba", "hybrid": "Hybrid"}
 FACTORS = (1, 2, 4, 8, 16)  # of the training length
 Column = dict[str, str]  # one model's entries, by the row of the table
@@ -49,16 +49,15 @@ def perplexity(curve: list[Any], begin: int, end: int) -> float:
 
 
 def recall(reader: evaluation.Reader, ids: list[int], length: int, samples: int) -> Column:
-    """Beside the recall of passages stands the share of tokens that the model guesses without having seen them."""
-    fresh = [{"input_ids": ids[begin : begin + length]} for begin in range(0, samples * length, length)]
-    guessed = statistics.fmean(
-        right for row in fresh for _, right in reader.guesses(row | {"labels": row["input_ids"]})
-    )
+    """Each kind of question at three lengths, after its floor, which is the score without the source."""
     lengths = [length * factor for factor in FACTORS[::2]]
-    rows = evaluation.measure_recall(reader, [{"input_ids": ids}], lengths=lengths, samples=samples)["lengths"]
-    column = {"Tokens guessed in new text": f"{guessed:.0%}"}
-    for kind, title in (("passages", "Tokens guessed in a repeated passage"), ("facts", "Facts recalled")):
-        column |= {f"{title}, in rows of {row['length']:,}": f"{row[kind]['score']:.0f}%" for row in rows}
+    report = evaluation.measure_recall(reader, [{"input_ids": ids}], lengths=lengths, samples=samples)
+    column: Column = {}
+    for kind, title in (("passages", "Repeated passages"), ("prose", "Look-ups in prose")):
+        column[f"{title}, without the source"] = f"{report['floors'][kind]:.0f}%" if kind in report["floors"] else "–"
+        for row in report["lengths"]:
+            found = row["kinds"].get(kind)
+            column[f"{title}, in rows of {row['length']:,}"] = f"{found['score']:.0f}%" if found else "–"
     return column
 
 
