@@ -32,7 +32,7 @@ def write_documents():
 
 @pytest.mark.slow
 def test_from_a_folder_to_a_server(cli, tmp_path, monkeypatch):
-    for name in ("markitdown", "openai"):
+    for name in ("turbohtml", "openai"):
         pytest.importorskip(name)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     stock("llama", eos_token_id=0, bos_token_id=None, max_position_embeddings=256).save_pretrained("chat")

@@ -4,10 +4,10 @@ import random
 import re
 
 from hf_longctx.evaluation import Reader
+from hf_longctx.evaluation.tasks.reworded import FORMS
 from hf_longctx.inference.reader import Answered
 from tests.helpers import tiny, tokenizer
 
-REWORDED = {"is a": "works as a", "has learnt the": "plays the", "is fluent in": "speaks"}
 
 
 def prose(words, seed=0):
@@ -20,6 +20,10 @@ def after(text, cue):
 
 
 def solve(text, asked):
+    for form in FORMS:  # a row uses each form once
+        if re.search(re.escape(form.question).replace(r"\{name\}", r"\w+"), asked):
+            source = re.escape(form.source).replace(r"\{name\}", r"\w+").replace(r"\{value\}", r"(\w+)")
+            return re.findall(rf" {source}", text)
     asked = asked.split("[assistant]")[-1].split("Answer:")[-1].strip() or asked
     if found := re.search(r"Which code has (\w+)\?", asked):
         return after(text, f"{found[1]} has the code")
@@ -29,8 +33,6 @@ def solve(text, asked):
         return [town for name in found.groups() for town in after(text, f"from {name} was posted in")]
     if found := re.match(r"The tutor of (\w+)", asked):
         return [thing for tutor in after(text, f"{found[0]} is") for thing in after(text, f" {tutor} carved a")]
-    if (found := re.match(r"(?:By profession, )?(\w+) (.*)", asked)) and found[2] in REWORDED:
-        return after(text, f"{found[1]} {REWORDED[found[2]]}")
     if found := re.match(r"assert (\S+) ==(.*)", asked):
         return after(text, f"{found[1]} ={found[2]}") + after(text, f'{found[1]}:\n    return "')
     return after(text, asked)

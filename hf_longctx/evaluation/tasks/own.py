@@ -80,7 +80,8 @@ def _passages(items: Sequence[Item], size: int, encoder: Encoder) -> list[Passag
     by_text: dict[str, list[Passage]] = {}
     for item in items:
         if item.context not in by_text:
-            parts = [text for text, _ in split_text(encoder, f"{item.context.strip()}\n\n", size)]
+            # The gap comes first, because a text that ends in white space gets tokens that are rare before a word.
+            parts = [text for text, _ in split_text(encoder, f"\n\n{item.context.strip()}", size)]
             by_text[item.context] = list(map(Passage, parts, encoder.plain_texts(parts)))
         own = by_text[item.context]
         best = own[0] if len(own) == 1 else max(own, key=lambda passage: _relevance(passage, item))
@@ -152,5 +153,5 @@ def _row(
         questions = [OwnQuestion(item.question, "", item.answers, []) for item in chosen.get(passage, [])]
         row.asked += [Asked(OWN, begin / begins[-1], question) for question in questions]
     examples = shown.items[:_EXAMPLES] if shown else []
-    row.examples = "\n\n".join(f"Question: {item.question}\nAnswer: {item.answers[0]}" for item in examples)
+    row.examples = "".join(f"\n\nQuestion: {item.question}\nAnswer: {item.answers[0]}" for item in examples)
     return row

@@ -36,5 +36,5 @@ def make(material: Material) -> Problem:
         if cue and passage.startswith(cue) and (rest := passage.removeprefix(cue)):
             asked = f'Quote the passage that begins with "{cue}".'
             questions.append(Continuation(asked, cue, [rest], [len(sources)], bare=True))
-            sources.append(f"\n\n{passage}\n\n")
+            sources.append(f"\n\n{passage}\n")
     return Problem(sources, questions)

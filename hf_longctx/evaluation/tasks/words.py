@@ -4,7 +4,8 @@ import random
 
 _NAMES = """Abigail Bernard Cecilia Dominic Eleanor Ferdinand Gertrude Horace Isabel Jasper Leonard Matilda Nicholas
 Olivia Percy Rosalind Sebastian Theresa Ursula Vincent Winifred Xavier Yvonne Zachary Agnes Barnaby Clara Desmond Edith
-Felix Gwen Harold Irene Julius Kenneth Lydia Marcus Nora Oscar Phoebe Rupert Sylvia Tobias Vera Walter Miriam Hugo"""
+Felix Gwen Harold Irene Julius Kenneth Lydia Marcus Nora Oscar Phoebe Rupert Sylvia Tobias Vera Walter Miriam Hugo
+Alfred Bridget Conrad Dorothy Ernest Florence Gilbert Hazel Ingrid Lionel Mabel Norman Penelope"""
 _TOWNS = """Lisbon Oslo Dublin Vienna Prague Madrid Naples Geneva Warsaw Athens Cairo Lima Denver Boston Toronto Sydney
 Kyoto Mumbai Nairobi Havana Glasgow Munich Seville Venice Helsinki Brussels Ankara Manila Quebec Bristol"""
 _ADJECTIVES = """amber brave calm dusty eager faint gentle hollow icy jolly keen lofty mellow narrow pale quiet rusty
@@ -26,8 +27,14 @@ NAMES, TOWNS, ADJECTIVES, NOUNS = (text.split() for text in (_NAMES, _TOWNS, _AD
 TRADES = ["baker", "dentist", "lawyer", "pilot", "plumber", "nurse", "farmer", "tailor", "butcher", "librarian"]
 INSTRUMENTS = ["oboe", "piano", "viola", "cello", "harp", "clarinet", "accordion", "trombone", "saxophone", "organ"]
 LANGUAGES = ["French", "German", "Spanish", "Italian", "Dutch", "Polish", "Greek", "Swedish", "Turkish", "Korean"]
+COLOURS = ["purple", "orange", "yellow", "pink", "green", "brown", "grey", "crimson"]
+ANIMALS = ["goats", "geese", "camels", "llamas", "ducks", "ponies", "turkeys", "rabbits"]
+FRUITS = ["plums", "figs", "pears", "mangoes", "apricots", "cherries", "lemons", "peaches"]
+DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+YEARS = [str(year) for year in range(1601, 1900)]
 NUMBERS = range(10_000, 100_000)
-RESERVED = frozenset(word.lower() for word in NAMES + TOWNS + ADJECTIVES + NOUNS + TRADES + INSTRUMENTS + LANGUAGES)
+_POOLS = NAMES, TOWNS, ADJECTIVES, NOUNS, TRADES, INSTRUMENTS, LANGUAGES, COLOURS, ANIMALS, FRUITS, DAYS
+RESERVED = frozenset(word.lower() for pool in _POOLS for word in pool)
 
 
 def numbers(rng: random.Random, count: int) -> list[str]:
