@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-ON_OLDEST := models checkpoints training evaluation hub stock compatibility ops/test_gpu_builds.py
+ON_OLDEST := models checkpoints training evaluation hub stock compatibility ops/gpu/test_gpu_builds.py
 
 .PHONY: quickstart test test-slow test-oldest test-servers lint
 
