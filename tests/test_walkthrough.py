@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import hf_longctx as lc
 from tests.data.test_documents import write_docx, write_pdf
 from tests.data.writer_server import rooms, serving
 from tests.helpers import ROOT, SMOL, close, logits, stock, tokenizer, tokens
-from tests.test_serving import served
+from tests.serving.programs import running
 
 
 def commands(changes):
@@ -32,8 +33,8 @@ def write_documents():
 
 @pytest.mark.slow
 def test_from_a_folder_to_a_server(cli, tmp_path, monkeypatch):
-    for name in ("turbohtml", "openai"):
-        pytest.importorskip(name)
+    pytest.importorskip("turbohtml")
+    openai = pytest.importorskip("openai")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     stock("llama", eos_token_id=0, bos_token_id=None, max_position_embeddings=256).save_pretrained("chat")
     tokenizer().save_pretrained("chat")
@@ -58,5 +59,7 @@ def test_from_a_folder_to_a_server(cli, tmp_path, monkeypatch):
     text, question = request["messages"][0]["content"].split("\n\n")
     wanted = lc.OpenText(tuned, tokenizer(), text).ask(question, max_new_tokens=request["max_tokens"])["answer"]
     serve = by_program["transformers"]
-    with served([*serve[: serve.index("--host")], "--device=cpu"], tmp_path) as client:
+    command = [sys.executable, "-m", "transformers.cli.transformers", *serve[: serve.index("--host")], "--device=cpu"]
+    with running(command, tmp_path, HF_MODULES_CACHE=str(tmp_path / "modules")) as url:
+        client = openai.OpenAI(base_url=url, api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False))
         assert wanted and client.chat.completions.create(**request).choices[0].message.content == wanted

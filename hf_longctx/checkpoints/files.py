@@ -4,6 +4,7 @@ import json
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
@@ -18,7 +19,7 @@ from hf_longctx.messages import InputError
 from hf_longctx.models.internals import optional_file as find
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-HubOptions = Mapping[str, object]  # those of a call, which go to huggingface_hub as they are
+HubOptions = Mapping[str, Any]  # those of a call, which go to huggingface_hub as they are
 
 
 def check_source(source: str) -> None:

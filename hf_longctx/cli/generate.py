@@ -75,9 +75,14 @@ class Asking:
         """Answer a question. Without --json, print the answer as it is written."""
         set_seed(self.seed)  # so that each question gets the answer that it would get alone
         display = _Display(prints=not self.as_json)
-        options = {"max_new_tokens": self.max_new_tokens, "temperature": self.temperature, "watch": display.show}
         with display.bar, opened.model.base_model.register_forward_hook(display.count):
-            reply = opened.ask(question, earlier=earlier, **options)
+            reply = opened.ask(
+                question,
+                earlier=earlier,
+                max_new_tokens=self.max_new_tokens,
+                temperature=self.temperature,
+                watch=display.show,
+            )
         display.finish(reply["answer"])
         if reply["cut_off"] and question and not _is_unanswered(reply):
             logger.warning(f"The answer was cut off after {reply['new_tokens']:,} tokens. Raise --max-new-tokens.")

@@ -51,8 +51,7 @@ def _older_class(source: str) -> str:
     transformers may have set it aside as wrong, and would believe it again beside a config of another model_type.
     """
     with contextlib.suppress(OSError):
-        config, _ = PreTrainedConfig.get_config_dict(source) if source else ({}, None)
-        if config.get("model_type") in ("phi3", "phimoe"):
+        if source and PreTrainedConfig.get_config_dict(source)[0].get("model_type") in ("phi3", "phimoe"):
             stated = get_tokenizer_config(source).get("tokenizer_class", "")
             if stated.startswith("GPT2Tokenizer"):
                 return "GPT2Tokenizer"

@@ -1,7 +1,8 @@
 """What the two parts of a layer, its mixer and its feed-forward part, take and return.
 
 Each kind of part has a module, which computes, and a spec, which answers all that the rest of the package asks about
-it. A spec's fields have the names of the config's fields, and the config fills them in. docs/contributors/adding.md has an example.
+it. A spec's fields have the names of the config's fields, and the config fills them in.
+docs/contributors/adding.md has an example.
 """
 
 from abc import ABC, abstractmethod

@@ -9,7 +9,6 @@ from hf_longctx.inference.reader import Answered
 from tests.helpers import tiny, tokenizer
 
 
-
 def prose(words, seed=0):
     rng = random.Random(seed)
     return " ".join("".join(rng.choices("abcdefghijklmnop", k=5)) + "." * (rng.random() < 0.2) for _ in range(words))

@@ -201,6 +201,6 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
     return one is other or torch.equal(one, other.to(one))
 
 
-def _untie(model: PreTrainedModel, head: nn.Module) -> None:
+def _untie(model: PreTrainedModel, head: nn.Linear) -> None:
     head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
     model.config.tie_word_embeddings = False

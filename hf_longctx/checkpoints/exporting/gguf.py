@@ -111,7 +111,7 @@ def _convert(script: Path, arguments: list[object], family: str) -> None:
 
 
 def _run(script: Path, *arguments: object) -> None:
-    command = [sys.executable, script, *map(str, arguments)]
+    command = [sys.executable, str(script), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"

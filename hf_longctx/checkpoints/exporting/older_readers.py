@@ -62,10 +62,10 @@ def _restate(config: Fields) -> None:
         config |= older_rope
         family.restate(config)
         return
-    if rename := _OWN_NAMES.get(config["model_type"]):
-        older_rope = rename(config, older_rope)
-    if older_rope is not None and _means_the_same(config, config | older_rope):
-        config |= older_rope
+    rename = _OWN_NAMES.get(config["model_type"])
+    renamed = rename(config, older_rope) if rename else older_rope
+    if renamed is not None and _means_the_same(config, config | renamed):
+        config |= renamed
     else:
         config["rope_theta"] = None  # an older reader stops at this, where it would otherwise take its default
         say_once("This model's RoPE has no form that transformers 4 reads, so it opens only in transformers 5.")

@@ -145,7 +145,7 @@ def _needs_of(method: str, config: BackboneConfig) -> set[str]:
     """What a method with its default parameters needs of a server."""
     if method in ("abf", "ntk"):
         was_yarn = full_attention_rope(original_fields(config)["rope_parameters"])["rope_type"] == "yarn"
-        needs = {"base": True, "two bases": SLIDING in config.rope_parameters, "ramp": was_yarn}  # the ramp moves too
+        needs = {"base": True, "two bases": bool(_window_rope(config)), "ramp": was_yarn}  # the ramp moves too
         return {feature for feature, is_needed in needs.items() if is_needed}
     if config.model_type == "phi3":  # its config takes YaRN as a divisor for each pair, and no other scaling
         return {"longrope"} if method == "yarn" else {"no such method"}
@@ -164,9 +164,14 @@ def _rope_needs(config: BackboneConfig) -> set[str]:
         "by length": kind == "dynamic" or rope.get("short_factor") != rope.get("long_factor"),
         "ramp": (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1, rope.get("truncate", True)) != (32, 1, True),
         "scale": config.model_type != "phi3" and _has_own_scale(rope),  # Phi-3's goes into its weights
-        "two bases": (config.rope_parameters.get(SLIDING) or rope)["rope_theta"] != rope["rope_theta"],
+        "two bases": (_window_rope(config) or rope)["rope_theta"] != rope["rope_theta"],
     }
     return {feature for feature, is_needed in needs.items() if is_needed}
+
+
+def _window_rope(config: BackboneConfig) -> dict | None:
+    """The RoPE of the layers with a window, in a stock family that gives them their own."""
+    return (config.rope_parameters or {}).get(SLIDING)
 
 
 def _has_own_scale(rope: dict) -> bool:
@@ -179,11 +184,11 @@ def _has_own_scale(rope: dict) -> bool:
 def _shape_needs(config: BackboneConfig) -> set[str]:
     """What the model needs of a server under any RoPE."""
     family = _family(config)
-    has_window = config.full_attention_layers != config.attention_layers
+    window = config.sliding_window if config.full_attention_layers != config.attention_layers else None
     period = attention_period(config.full_attention_layers, config.num_hidden_layers)
     is_bamba = family in ("bamba", "granitemoehybrid")
     needs = {
-        "window": has_window and config.sliding_window < config.context_length,
+        "window": window is not None and window < config.context_length,
         "activation": isinstance(config, BackboneConfig) and config.hidden_act not in ("silu", "swish"),
         "own mamba": is_bamba and (config.mamba_expand, config.mamba2_dt_min, config.mamba2_dt_max) != (2, 0, None),
         "period": family in _PUBLISHED_PERIODS and period not in (None, _PUBLISHED_PERIODS[family]),

@@ -1,6 +1,6 @@
 """`hf-longctx eval`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -182,8 +182,18 @@ def decay(
     print(f"Saved {output}")
 
 
-_MEASURES = map(measuring, (recall, verdict, perplexity, retrieval, longbench))
-COMMANDS = (*_MEASURES, measuring(qa, show_qa), served, score, compare, decay)
+COMMANDS: list[Callable[..., None]] = [
+    measuring(recall),
+    measuring(verdict),
+    measuring(perplexity),
+    measuring(retrieval),
+    measuring(longbench),
+    measuring(qa, show_qa),
+    served,
+    score,
+    compare,
+    decay,
+]
 
 
 def _show_each(found: dict[str, list[Report]]) -> None:

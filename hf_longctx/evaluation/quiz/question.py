@@ -47,7 +47,8 @@ class Problem(NamedTuple):
     questions: list[Question]
 
 
-class Material(NamedTuple):
+@dataclass(frozen=True)
+class Material:
     """What a kind makes its problem from."""
 
     rng: random.Random

@@ -13,8 +13,8 @@ from hf_longctx.messages import InputError, say_once
 
 # The built-in corpora hold the language reference and the top-level modules, so no run has trained on these by them.
 STAND_IN = "the documentation and source of Python's standard packages"
-_PACKAGES = ("email", "logging", "http", "asyncio", "urllib", "unittest", "multiprocessing", "importlib", "collections")
-_PACKAGES += ("concurrent", "xml", "xmlrpc", "wsgiref", "json", "html", "curses", "ctypes", "dbm", "tomllib")
+_PACKAGES = ["email", "logging", "http", "asyncio", "urllib", "unittest", "multiprocessing", "importlib", "collections"]
+_PACKAGES += ["concurrent", "xml", "xmlrpc", "wsgiref", "json", "html", "curses", "ctypes", "dbm", "tomllib"]
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _SENTENCES = re.compile(r"[A-Z][\w ,.;:'\"()/-]{80,}\.")
 

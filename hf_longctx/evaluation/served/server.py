@@ -10,8 +10,8 @@ from hf_longctx.messages import InputError
 
 _CANDIDATES = 10  # of each step. MLX gives at most 11.
 _TIMEOUT = 3600  # seconds. A long prompt on a CPU takes many minutes.
-_AS_IN_CHATS = {"logprobs": True, "top_logprobs": _CANDIDATES}  # MLX wants this for completions too
-_AS_IN_COMPLETIONS = {"logprobs": _CANDIDATES}
+_AS_IN_CHATS: dict[str, object] = {"logprobs": True, "top_logprobs": _CANDIDATES}  # MLX wants this for completions too
+_AS_IN_COMPLETIONS: dict[str, object] = {"logprobs": _CANDIDATES}
 _OF_THE_PROMPT = (400, 413, 422, 500)  # statuses that may be owed to what was asked
 
 

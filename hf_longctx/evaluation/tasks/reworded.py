@@ -16,7 +16,9 @@ class Form(NamedTuple):
 
 FORMS = (
     Form("{name} works as a {value}.", "What is {name}'s job?", "By profession, {name} is a", words.TRADES),
-    Form("{name} plays the {value}.", "What does {name} make music on?", "{name}'s instrument is the", words.INSTRUMENTS),
+    Form(
+        "{name} plays the {value}.", "What does {name} make music on?", "{name}'s instrument is the", words.INSTRUMENTS
+    ),
     Form("{name} speaks {value} at home.", "Which language does {name} know?", "{name} is fluent in", words.LANGUAGES),
     Form("{name} flew to {value} for a week.", "Which city did {name} visit?", "{name} visited", words.TOWNS),
     Form("{name} painted the barn {value}.", "What colour is {name}'s barn?", "Its colour is", words.COLOURS),
@@ -38,5 +40,7 @@ def make(material: Material) -> Problem:
         name = next(material.names)
         value = rng.choice(form.values) if form.values else next(material.names)
         problem.sources.append(" " + form.source.format(name=name, value=value))
-        problem.questions.append(Question(form.question.format(name=name), form.lead_in.format(name=name), [value], [number]))
+        problem.questions.append(
+            Question(form.question.format(name=name), form.lead_in.format(name=name), [value], [number])
+        )
     return problem

@@ -20,7 +20,7 @@ def trained_rope(config: BackboneConfig) -> Fields:
 def window_everywhere(config: BackboneConfig) -> int | None:
     """The window, if every attention layer had one before the present extension."""
     original = _unextended(config)
-    windows = [original.window_of(index) for index in original.attention_layers]
+    windows = [original.window_of(index) or 0 for index in original.attention_layers]
     return max(windows) if windows and all(windows) else None
 
 

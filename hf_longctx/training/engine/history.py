@@ -80,7 +80,7 @@ class History(TrainerCallback):
         settings = {name: getattr(value, "value", value) for name in _SETTINGS if (value := getattr(args, name))}
         settings["rows_per_step"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         adapter = getattr(model, "active_peft_config", None)
-        if hasattr(adapter, "lora_alpha"):
+        if adapter is not None and hasattr(adapter, "lora_alpha"):
             settings = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha} | settings
         return self.settings | settings
 

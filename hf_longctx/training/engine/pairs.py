@@ -51,8 +51,15 @@ def dpo_phase(
     switched off, or a copy of a model that has none.
     """
     loss = PairLoss(model, trl_trainer(model.config, params or {}, use_cpu), edit, beforehand)
-    evaluation = {"eval_data": eval_pairs, "evaluate_at_end": eval_pairs is not None}
-    return Phase(pairs, loss, edit, collate=loss.trl.data_collator, prepare=loss.prepare, **evaluation)
+    return Phase(
+        pairs,
+        loss,
+        edit,
+        collate=loss.trl.data_collator,
+        prepare=loss.prepare,
+        eval_data=eval_pairs,
+        evaluate_at_end=eval_pairs is not None,
+    )
 
 
 class PairLoss:
@@ -137,7 +144,7 @@ def trl_trainer(config: PreTrainedConfig, params: Mapping[str, Any], use_cpu: bo
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE({"a": 0}, [])), eos_token="a")
     pair = Dataset.from_list([{"prompt": "a", "chosen": "a", "rejected": "a"}]).to_iterable_dataset()
     # Pairs that are too long are dropped beforehand, where TRL would cut their answers. Padding is masked.
-    fixed = {"max_length": None, "pad_token": None, "precompute_ref_log_probs": False, "max_steps": 1}
+    fixed: dict[str, Any] = {"max_length": None, "pad_token": None, "precompute_ref_log_probs": False, "max_steps": 1}
     fixed |= {"use_cpu": use_cpu, "bf16": False, "report_to": "none"}
     try:
         with tempfile.TemporaryDirectory() as scratch:

@@ -41,6 +41,8 @@ class LongCtxTrainer(Trainer):
     is `PackingCollator()`. A `loss` takes the place of the model's own.
     """
 
+    compute_loss_func: Callable[..., Tensor] | None
+
     def __init__(
         self,
         model: PreTrainedModel | None = None,

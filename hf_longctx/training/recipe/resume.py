@@ -37,7 +37,7 @@ def read_stored(recipe: Recipe) -> Stored | None:
         return None
     if not recipe.run.resume:
         raise InputError(f"{output} is already in use. Add --resume to go on with its run, or choose another folder.")
-    stored = {"format_version": 1} | read_json(output / _SETTINGS)
+    stored: Stored = {"format_version": 1} | read_json(output / _SETTINGS)
     if stored["format_version"] > FORMAT:
         raise InputError(f"The run in {output} has a newer format than this hf_longctx reads. Upgrade hf_longctx.")
     if len(stored.get("stages", ())) != len(recipe.stages):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from hf_longctx.messages import InputError, check_known, say_once
@@ -35,7 +36,8 @@ class Recipe:
 
 def own_settings() -> dict[str, FieldInfo]:
     """Return the settings of a run and of every kind of stage. A recipe also takes the training arguments."""
-    return {name: field for group in (RunSettings, *STAGES.values()) for name, field in group.model_fields.items()}
+    groups: list[type[BaseModel]] = [RunSettings, *STAGES.values()]
+    return {name: field for group in groups for name, field in group.model_fields.items()}
 
 
 def read_settings(path: Path | None, flags: Sequence[str] = ()) -> Recipe:

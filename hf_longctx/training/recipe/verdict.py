@@ -33,9 +33,18 @@ def give_verdict(
         return None
     documents, names = _unseen_text(plans, [data_of(index) for index in range(len(plans))])
     gc.collect()  # the last stage's model makes room
-    options = {"samples": run.verdict_rows, "questions": [run.eval_questions] if run.eval_questions else []}
+    questions = [run.eval_questions] if run.eval_questions else []
     try:
-        return verdict_on(last.folder, run.model, tokenizer, documents, names, **options, device=device)
+        return verdict_on(
+            last.folder,
+            run.model,
+            tokenizer,
+            documents,
+            names,
+            samples=run.verdict_rows,
+            questions=questions,
+            device=device,
+        )
     except torch.OutOfMemoryError:  # it may have fitted only in shards, or in 4 bits
         logger.warning("The model is saved, but there is no verdict: it does not fit on one device.")
         return None

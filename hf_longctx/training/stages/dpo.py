@@ -54,8 +54,15 @@ class Dpo(OnRows):
         from hf_longctx.training.engine.pairs import dpo_phase
 
         pairs = shuffled(work.data.rows, work.plan, work.args)
-        options = {"edit": self.lora(), "eval_pairs": work.data.eval_rows, "beforehand": self._scores_beforehand(work)}
-        yield dpo_phase(work.model, pairs, self.dpo_params, use_cpu=work.args.use_cpu, **options)
+        yield dpo_phase(
+            work.model,
+            pairs,
+            self.dpo_params,
+            edit=self.lora(),
+            eval_pairs=work.data.eval_rows,
+            beforehand=self._scores_beforehand(work),
+            use_cpu=work.args.use_cpu,
+        )
         add_chat_stops(work, "chosen_ids")
 
     def _scores_beforehand(self, work: Work) -> bool:
