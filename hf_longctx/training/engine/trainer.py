@@ -1,6 +1,7 @@
 """`LongCtxTrainer`, the one trainer: `Trainer` with what long packed rows, Mamba layers and other losses need."""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
