@@ -24,8 +24,9 @@ from hf_longctx.checkpoints import files
 from hf_longctx.checkpoints.adapters import adapter
 from hf_longctx.checkpoints.adapters.origin import note_origin, origin_of, pass_on_origin
 from hf_longctx.checkpoints.adapters.stock_adapter import key_mapping
-from hf_longctx.checkpoints.families import convert_config, mamba_ssm, reads
+from hf_longctx.checkpoints.families import convert_config, reads
 from hf_longctx.checkpoints.families.family import Family, Fields
+from hf_longctx.checkpoints.families.recurrent import mamba_ssm
 from hf_longctx.checkpoints.history import history_of
 from hf_longctx.checkpoints.quantised import convert_packed, four_bits, keep_trainable, stored_bits
 from hf_longctx.checkpoints.stock import adopt_copy, load_complete, load_stock, stock_config_of

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hf_longctx.checkpoints.exporting.modelfile import modelfile
 from hf_longctx.checkpoints.exporting.rewrite import Rewritten, rewrite
-from hf_longctx.checkpoints.families.qwen_delta import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
+from hf_longctx.checkpoints.families.recurrent.qwen_delta import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, logger
 from hf_longctx.outputs.whole import locked, whole_file, write_bytes

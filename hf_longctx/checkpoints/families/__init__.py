@@ -4,22 +4,20 @@ from copy import deepcopy
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from hf_longctx.checkpoints.families import (
+from hf_longctx.checkpoints.families import llama, mistral, qwen
+from hf_longctx.checkpoints.families.family import Family, Fields, require
+from hf_longctx.checkpoints.families.recurrent import (
     bamba,
     falcon,
     granite,
     jamba,
     lfm,
-    llama,
     mamba,
     mamba2,
     mamba_ssm,
-    mistral,
     nemotron,
-    qwen,
     qwen_delta,
 )
-from hf_longctx.checkpoints.families.family import Family, Fields, require
 from hf_longctx.messages import UnsupportedError
 from hf_longctx.models.config import CONFIGS, BackboneConfig
 

@@ -26,7 +26,7 @@ from hf_longctx.messages import InputError, logger
 from hf_longctx.models import features
 from hf_longctx.models.extension import extend_context
 from hf_longctx.outputs.whole import locked
-from hf_longctx.training.recipe.lengths import read_length
+from hf_longctx.training.settings.lengths import read_length
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -2,8 +2,8 @@
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import jamba, mamba2
 from hf_longctx.checkpoints.families.family import Family, Fields, same
+from hf_longctx.checkpoints.families.recurrent import jamba, mamba2
 from hf_longctx.models.config import LongCtxHybridConfig
 
 FIELDS = jamba.FIELDS | same("rope_parameters", "attention_bias")

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import experts, llama, mamba
+from hf_longctx.checkpoints.families import experts, llama
 from hf_longctx.checkpoints.families.family import Family, Fields, Weights, attention_period, same, without
+from hf_longctx.checkpoints.families.recurrent import mamba
 from hf_longctx.models.config import LongCtxHybridConfig
 
 _FIELDS = llama.FIELDS | same("rope_parameters", "head_dim", "attention_bias")

@@ -2,8 +2,9 @@
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import experts, mamba, mamba2
+from hf_longctx.checkpoints.families import experts
 from hf_longctx.checkpoints.families.family import COMMON, Family, Fields, Weights, require, same, without
+from hf_longctx.checkpoints.families.recurrent import mamba, mamba2
 from hf_longctx.models.config import LongCtxHybridConfig
 
 _FIELDS = COMMON | same("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings")

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from hf_longctx.checkpoints.families import mamba
 from hf_longctx.checkpoints.families.family import Family, Fields
+from hf_longctx.checkpoints.families.recurrent import mamba
 from hf_longctx.models.config import LongCtxHybridConfig
 
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import bamba, jamba, llama, mamba, mamba2
+from hf_longctx.checkpoints.families import llama
 from hf_longctx.checkpoints.families.family import Family, Fields, require, same
+from hf_longctx.checkpoints.families.recurrent import bamba, jamba, mamba, mamba2
 from hf_longctx.models.config import LongCtxHybridConfig
 
 _FIELDS = {ours: theirs for ours, theirs in bamba.FIELDS.items() if ours != "mamba_expand"}

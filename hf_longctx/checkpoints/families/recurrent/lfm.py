@@ -2,8 +2,9 @@
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import jamba, llama
+from hf_longctx.checkpoints.families import llama
 from hf_longctx.checkpoints.families.family import COMMON, Family, Fields, same
+from hf_longctx.checkpoints.families.recurrent import jamba
 from hf_longctx.models.config import LongCtxHybridConfig
 
 _FIELDS = COMMON | same("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "intermediate_size")

@@ -2,8 +2,9 @@
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import bamba, experts, llama, mamba
+from hf_longctx.checkpoints.families import experts, llama
 from hf_longctx.checkpoints.families.family import Family, Fields, Weights, same
+from hf_longctx.checkpoints.families.recurrent import bamba, mamba
 from hf_longctx.models.config import LongCtxHybridConfig
 
 _FIELDS = bamba.FIELDS | same("embedding_multiplier", "residual_multiplier")

@@ -2,8 +2,9 @@
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import experts, llama, mamba
+from hf_longctx.checkpoints.families import experts, llama
 from hf_longctx.checkpoints.families.family import Family, Fields, same
+from hf_longctx.checkpoints.families.recurrent import mamba
 from hf_longctx.models.config import LongCtxHybridConfig
 
 FIELDS = llama.FIELDS | same("mamba_expand", "mamba_conv_bias")

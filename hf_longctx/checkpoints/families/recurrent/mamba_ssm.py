@@ -2,8 +2,8 @@
 
 from transformers import PreTrainedConfig
 
-from hf_longctx.checkpoints.families import mamba, mamba2
 from hf_longctx.checkpoints.families.family import Family, Fields, require
+from hf_longctx.checkpoints.families.recurrent import mamba, mamba2
 from hf_longctx.models.config import LongCtxHybridConfig
 
 # Options that only affect initialisation or speed.

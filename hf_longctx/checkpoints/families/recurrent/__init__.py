@@ -1,0 +1,1 @@
+"""The families that have recurrent layers, alone or beside attention."""
