@@ -28,6 +28,7 @@ def load_any(
     if base and adapter.base_of(base, adapter.base_options(source, hub)):
         raise InputError(f"Stock transformers cannot put {source} on the adapter {base}. Save that one merged.")
     options |= (adapter.base_options(source, hub) if base else hub) | {"trust_remote_code": trust_remote_code}
+    options.setdefault("dtype", "float32")  # as in `from_checkpoint`
     try:
         model = load_complete(AutoModelForCausalLM, base or source, **options)
     except InputError:

@@ -33,6 +33,7 @@ ParamOption = Annotated[
     list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Of the method, such as rope_theta=500000.")
 ]
 ColumnOption = Annotated[list[str] | None, typer.Option(metavar="OURS=YOURS", help="A field's name, as in text=body.")]
+SkipFlag = Annotated[bool, typer.Option("--skip-bad-rows", help="Leave out faulty records and files, such as scans.")]
 TemplateArgOption = Annotated[
     list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the chat template, as in enable_thinking=false.")
 ]
@@ -153,14 +154,15 @@ def dtype_for(dtype: str, device: torch.device) -> str:
     return "float32" if dtype == "auto" and device.type == "cpu" else dtype
 
 
-def report(work: Callable[[], Shown | None], show: Callable[[Shown], object], as_json: bool) -> None:
-    """Do the work, and print its result. On all ranks but the first there is none."""
+def report(work: Callable[[], Shown | None], show: Callable[[Shown], object], as_json: bool) -> Shown | None:
+    """Do the work, and print and return its result. On all ranks but the first there is none."""
     with contextlib.redirect_stdout(sys.stderr):  # Trainer logs to stdout
         result = work()
     if result is not None and as_json:
         print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))  # JSON has no Infinity
     elif result is not None:
         show(result)
+    return result
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True) -> None:

@@ -11,7 +11,9 @@ import typer
 from hf_longctx.cli.common import (
     ColumnOption,
     JsonFlag,
+    SkipFlag,
     assignments,
+    dtype_for,
     length_option,
     pick_device,
     print_table,
@@ -34,7 +36,6 @@ from hf_longctx.messages import InputError, logger
 
 SourceArgument = Annotated[str, typer.Argument(help="A file, a folder or a Hub data set.", show_default=False)]
 Tokenizer = Annotated[str, typer.Option(help="A Hub id or a folder.", show_default=False)]
-Skip = Annotated[bool, typer.Option("--skip-bad-rows", help="Count and leave out faulty records.")]
 _MOST_SAMPLES = 10_000_000
 
 
@@ -47,7 +48,7 @@ def inspect(
     cut_answers: Annotated[bool, typer.Option("--cut-answers", help="Cut a long chat anywhere.")] = False,
     objective: Annotated[Literal["sft", "pretrain"], typer.Option(help="Of a pair, the chosen side is shown.")] = "sft",
     column: ColumnOption = None,
-    skip: Skip = False,
+    skip: SkipFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show the data's shape, its lengths, how full the rows will be, and what is supervised."""
@@ -79,7 +80,7 @@ def synthesize(
     workers: Annotated[int, typer.Option(min=1, max=256, help="Requests to the server at a time.")] = 1,
     held_out: Annotated[Path | None, typer.Option(help="A new file for the questions on a fifth of the texts.")] = None,
     column: ColumnOption = None,
-    skip: Skip = False,
+    skip: SkipFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Make long chats from short pairs, plant facts in documents, or have a model write questions about them."""
@@ -129,7 +130,7 @@ def _open_writer(
         raise InputError(f"The writer must be a chat model, but {name} has no chat template.")
     if "enable_thinking" in tokenizer.get_chat_template():  # its reasoning would use up the reply's tokens
         with_template_arguments(tokenizer, ["enable_thinking=false"])
-    dtype = "float32" if place.type == "cpu" else "auto"
+    dtype = dtype_for("auto", place)
     return LocalWriter(Reader.load(name, tokenizer=tokenizer, journal=journal, device_map=place, dtype=dtype))
 
 

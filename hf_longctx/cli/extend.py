@@ -7,7 +7,7 @@ import typer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_longctx.checkpoints.exporting.rewrite import Rewritten, rewrite
-from hf_longctx.checkpoints.load import read_config
+from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.cli import common
 from hf_longctx.cli.convert import OutputArgument, show_saved
 from hf_longctx.cli.evaluation import run as eval_run
@@ -18,6 +18,7 @@ from hf_longctx.evaluation.reports.files import REPORT
 from hf_longctx.evaluation.saved_verdict import verdict_on
 from hf_longctx.evaluation.verdict import MOST_ROWS, VerdictReport
 from hf_longctx.hub.tokenizer import load_tokenizer
+from hf_longctx.inference.reader import tokenizer_for
 from hf_longctx.messages import InputError
 from hf_longctx.outputs.whole import locked, write_json
 
@@ -40,6 +41,7 @@ def extend(
     data: Annotated[list[str] | None, typer.Option(help="For the verdict: your text. May repeat.")] = None,
     questions: Annotated[list[str] | None, typer.Option(help="For the verdict: your questions. May repeat.")] = None,
     samples: Annotated[int, typer.Option(min=1, help="For the verdict: the most rows to read.")] = MOST_ROWS,
+    skip: common.SkipFlag = False,
     seed: int = 0,
     device: common.DeviceOption = None,
     tokenizer: common.TokenizerOption = None,
@@ -60,10 +62,11 @@ def extend(
     place = common.pick_device(device)
 
     def find(loaded: PreTrainedModel, vocabulary: PreTrainedTokenizerBase) -> dict[str, object]:
-        documents = long_documents(sources, vocabulary, max_length, search_documents)
+        documents = long_documents(sources, vocabulary, max_length, search_documents, skip)
         options = {name: value for name, value in extension.items() if name != "method"}
         log = Path(f"{output.resolve()}.search.json")
-        trials = search_longrope(loaded.to(place), documents, budget=budget, seed=seed, log=log, **options)
+        measured = from_checkpoint(loaded, copy=False, dtype=common.dtype_for(dtype, place), device_map=place)
+        trials = search_longrope(measured, documents, budget=budget, seed=seed, log=log, **options)
         return {"long_factor": trials[0]["long_factor"]}
 
     def save() -> Rewritten:
@@ -71,8 +74,9 @@ def extend(
         return rewrite(model, output, tokenizer=tokenizer, dtype=dtype, extension=extension, stock=stock, search=finder)
 
     def save_and_judge() -> Judged:
-        vocabulary = load_tokenizer(tokenizer or model)
-        documents = eval_run.documents(data, vocabulary) if data else []  # faulty input is refused before any saving
+        vocabulary = load_tokenizer(tokenizer) if tokenizer else tokenizer_for(model)
+        # These are read first, so that faulty input is refused before any saving.
+        documents = eval_run.documents(data, vocabulary, skip) if data else []
         eval_run.questions(questions)
         saved, own = save(), questions or []
         with locked(output):
@@ -80,15 +84,13 @@ def extend(
                 output, model, vocabulary, documents, data or [], samples=samples, questions=own, device=place
             )
             write_json(output / REPORT, {"verdict": found})
-        judged.append(found)
         return {**saved, "verdict": found}
 
-    judged: list[VerdictReport | None] = []
-    if verdict:
-        common.report(save_and_judge, _show, as_json)
-    else:
+    if not verdict:
         common.report(save, show_saved, as_json)
-    if any(found and found["outcome"] == "failed" for found in judged):
+        return
+    judged = common.report(save_and_judge, _show, as_json)
+    if judged and judged["verdict"] and judged["verdict"]["outcome"] == "failed":
         raise typer.Exit(eval_run.NOT_PASSED)
 
 

@@ -32,7 +32,7 @@ class Asking:
 
     model: common.ModelArgument
     file: Annotated[list[Path] | None, typer.Option(help="A file, folder, pattern or repo:FOLDER. May repeat.")] = None
-    skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Leave out files such as scans.")] = False
+    skip_bad_rows: common.SkipFlag = False
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help=_ROOM)] = None
     chunk_size: Annotated[int, common.length_option("Tokens of the prompt read at a time.")] = 2048
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0

@@ -1,8 +1,6 @@
 """`hf-longctx train`."""
 
-import contextlib
 import math
-import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -50,9 +48,7 @@ def train(
         report(lambda: job.dry_run(read_settings(path, flags)), _show_forecast, as_json)
         return
 
-    with contextlib.redirect_stdout(sys.stderr):  # Trainer logs to stdout
-        result = job.run_recipe(read_settings(path, flags))
-    report(lambda: result, _show, as_json)
+    result = report(lambda: job.run_recipe(read_settings(path, flags)), _show, as_json)
     if result is not None and has_failed(result):
         raise typer.Exit(NOT_PASSED)
 

@@ -32,6 +32,7 @@ def window(
     samples: Annotated[int, typer.Option(help="How many rows are measured.")] = SAMPLES,
     seed: int = 0,
     column: common.ColumnOption = None,
+    skip: common.SkipFlag = False,
     device: common.DeviceOption = None,
     tokenizer: common.TokenizerOption = None,
     dtype: common.DtypeOption = "auto",
@@ -44,9 +45,8 @@ def window(
         with new_folder(output) as folder:
             plan = plan_windows(read_config(model)[1], keep, window, sinks, original_rope, length, samples)
             place, vocabulary = common.pick_device(device), tokenizer_for(tokenizer or model)
-            documents = eval_run.documents(data, vocabulary, column)
-            # Most CPUs are faster in float32 than in the checkpoint's half precision.
-            measured_in = "float32" if dtype == "auto" and place.type == "cpu" else dtype
+            documents = eval_run.documents(data, vocabulary, skip, column)
+            measured_in = common.dtype_for(dtype, place)
             loaded = from_checkpoint(model, dtype=measured_in, device_map=place)
             options = {"window": window, "sinks": sinks, "length": length}
             report = window_layers(

@@ -14,7 +14,7 @@ from hf_longctx.compat import fingerprint_of
 from hf_longctx.data.chats.turns import brief, whole_characters
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.reading import documents, read
-from hf_longctx.data.reading.sources import Source, as_source
+from hf_longctx.data.reading.sources import SKIP_ADVICE, Source, as_source
 from hf_longctx.data.shapes import Asked, Chat, Completion, Example, Preference, Text, Tokens, recognise
 from hf_longctx.messages import InputError, check_known, logger
 from hf_longctx.ops.logprobs import IGNORE
@@ -153,8 +153,8 @@ def examples(source: Source, skip: bool = False) -> Iterator[tuple[str, str, Exa
             yield where, shape, "rejected" if example is None else "empty" if blank else example, notes
 
 
-def texts_of(source: Source) -> list[str]:
-    texts = [example.text for _, _, example, _ in examples(source) if isinstance(example, Text)]
+def texts_of(source: Source, skip: bool = False) -> list[str]:
+    texts = [example.text for _, _, example, _ in examples(source, skip) if isinstance(example, Text)]
     if not texts:
         raise InputError(f"{source} holds no plain text.")
     return texts
@@ -163,7 +163,7 @@ def texts_of(source: Source) -> list[str]:
 def _skipped(where: str, error: InputError, skip: bool) -> str:
     """Raise a record's fault or, with `skip`, log and return it."""
     if not skip:
-        raise InputError(f"{where}: {error}") from None
+        raise InputError(f"{where}: {error} {SKIP_ADVICE}") from None
     logger.info(f"Skipped {where}: {error}")
     return f"{where}: {error}"
 
@@ -235,10 +235,10 @@ def _report(source: Source, left_out: Counter[str], faults: list[str]) -> bool:
 
 
 def long_documents(
-    sources: list[Source], tokenizer: PreTrainedTokenizerBase, length: int, count: int
+    sources: list[Source], tokenizer: PreTrainedTokenizerBase, length: int, count: int, skip: bool
 ) -> list[dict[str, list[int]]]:
     """The beginnings of the first `count` documents that have `length` tokens."""
-    rows = (row for source in sources for row in _rows(source, tokenizer, "pretrain", skip=False))
+    rows = (row for source in sources for row in _rows(source, tokenizer, "pretrain", skip))
     read_ids = (row.columns.get("input_ids") for row in rows)
     long = (ids[:length] for ids in read_ids if isinstance(ids, list) and len(ids) >= length)
     if not (found := [{"input_ids": ids} for ids in itertools.islice(long, count)]):

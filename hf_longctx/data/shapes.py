@@ -162,7 +162,8 @@ def _instruction(fields: Fields) -> list[Turn]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise InputError(f"history must hold pairs of a question and an answer, not {brief(pair)}.")
         turns += _as_turns(as_text(pair[0], "history"), "user") + _as_turns(as_text(pair[1], "history"), "assistant")
-    parts = (as_text(fields.get(name, ""), name) for name in ("instruction", "input"))
+    material = "input" if "input" in fields else "context"  # as Dolly's records call it
+    parts = (as_text(fields.get(name, ""), name) for name in ("instruction", material))
     return turns + _as_turns("\n\n".join(part for part in parts if part.strip()), "user")
 
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from hf_longctx import LongCtxTrainer, from_checkpoint
 from hf_longctx.cli import main
@@ -173,3 +174,39 @@ def test_a_lora_run_does_not_warn_of_another_model_type(cli, caplog, monkeypatch
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     cli(f"{TRAIN} --data texts --lora_rank 2 --save_strategy steps")
     assert Path("out/checkpoint-1/adapter_config.json").is_file() and "instantiate" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "eval perplexity llama --data texts",
+        "eval retrieval llama --data texts --lengths 300 --samples 1 --depths 0",
+        "extend llama long --max-length 64 --method longrope --search texts --budget 1",
+    ],
+)
+def test_a_faulty_file_can_be_left_out_wherever_text_is_read(line, cli):
+    Path("texts/0.txt").write_bytes(b"caf\xe9")
+    assert "--skip-bad-rows" in cli(line, fails=True)
+    cli(f"{line} --skip-bad-rows")
+
+
+def test_every_command_that_takes_text_has_the_flag(cli):
+    for command in ("chat", "window", "eval recall", "eval verdict", "eval served", "data synthesize"):
+        assert "--skip-bad-rows" in cli(f"{command} --help")
+
+
+def test_a_search_on_a_cpu_measures_in_float32_and_saves_the_type_that_it_found(cli):
+    from_checkpoint("llama", dtype="bfloat16").save_pretrained("half")
+    search = "--max-length 64 --method longrope --search texts --budget 1 --tokenizer llama"
+    cli(f"extend half found {search}")
+    cli(f"extend half wanted {search} --dtype float32")
+    assert Path("found.search.json").read_text() == Path("wanted.search.json").read_text()
+    assert from_checkpoint("found", dtype="auto").dtype == torch.bfloat16
+
+
+def test_plots_and_cards_are_written_under_a_lock(cli):
+    cli("eval perplexity llama --data texts --output run")
+    lines = {"a.png": "eval decay llama --max-length 64 --output", "b.png": "eval compare run --plot"}
+    for output, line in (lines | {"llama": "eval compare run --card"}).items():
+        with locked(Path(output)):
+            assert "Another run" in cli(f"{line} {output}", fails=True)

@@ -120,6 +120,20 @@ def test_a_lock_file_is_no_document_and_an_older_format_is_not_passed_over(paper
             read("papers")
 
 
+@pytest.mark.parametrize("name", ["b.jsonl.zst", "b.txt.xz", "b.xlsx", "b.arrow", "b.docm"])
+def test_data_that_cannot_be_read_is_not_passed_over_in_a_folder(name):
+    Path("texts", name).write_bytes(bytes(9))
+    with pytest.raises(lc.InputError, match=f"{name}: .* not supported.*--skip-bad-rows"):
+        texts("texts")
+    assert len(lc.load_documents("texts", tokenizer(), skip_bad_rows=True)) == 2
+
+
+def test_a_scan_behind_a_typed_cover_is_faulty(papers):
+    write_pdf("scan.pdf", ["Cover", "", ""])
+    with pytest.raises(lc.InputError, match="2 of its 3 pages hold no text"):
+        texts("scan.pdf")
+
+
 def test_scanned_pages_are_counted_on_every_load(papers, caplog):
     write_pdf("mixed.pdf", ["One", "", "", "Four"])
     for _ in range(2):
@@ -169,6 +183,24 @@ def test_a_repository_is_one_document(code, cli, caplog):
     cli(train)
     Path("code/main.py").write_text("stop()")
     assert "has changed" in cli(f"{train} --resume", fails=True)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_repository_loses_no_text_file_unasked(encoding, code):
+    source = as_source("repo:code")
+    others = source.whole_text()
+    Path("code/menu.py").write_text("# caf\xe9", encoding)
+    for read in (source.whole_text, lambda: texts("repo:code")):
+        with pytest.raises(lc.InputError, match=r"menu\.py, line 1: not UTF-8.*--skip-bad-rows"):
+            read()
+    assert [source.whole_text(skip=True)] == texts_of(source.open(), skip=True) == [others]
+
+
+def test_the_context_of_an_instruction_is_part_of_its_prompt():
+    record = {"instruction": "Why?", "context": "It rains.", "response": "Clouds"}
+    for columns in ({"output": "response"}, {"output": "response", "input": "context"}):
+        (row,) = lc.load_documents([record], tokenizer(), columns=columns)
+        assert tokenizer().decode(row["input_ids"]) == "[user]Why?\n\nIt rains.[assistant]Clouds"
 
 
 @pytest.mark.parametrize(

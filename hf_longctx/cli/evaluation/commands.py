@@ -1,6 +1,7 @@
 """`hf-longctx eval`."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -32,6 +33,7 @@ from hf_longctx.inference.losses import Document
 from hf_longctx.inference.reader import Report
 from hf_longctx.messages import InputError
 from hf_longctx.models.extension import make_plan
+from hf_longctx.outputs.whole import locked
 
 
 def perplexity(
@@ -45,9 +47,10 @@ def perplexity(
     ] = 1024,
     limit: Annotated[int | None, typer.Option(min=1, help="Documents of each source. Default: all.")] = None,
     column: common.ColumnOption = None,
+    skip: common.SkipFlag = False,
 ) -> Report:
     """Measure perplexity by position on your documents."""
-    documents = eval_run.documents(data, run.vocabulary, column, limit)
+    documents = eval_run.documents(data, run.vocabulary, skip, column, limit)
     return evaluation.measure_perplexity(run.load(), documents, length=length, short_length=short_length, data=data)
 
 
@@ -59,9 +62,11 @@ def recall(
     samples: Annotated[int, typer.Option(min=1, help="Rows of each length.")] = 4,
     seed: int = 0,
     column: common.ColumnOption = None,
+    skip: common.SkipFlag = False,
 ) -> Report:
     """Measure how well a model answers about what lies far back, by kind of task."""
-    sizes, (documents, items) = eval_run.lengths(lengths, run), _text_and_questions(run, data, questions, column)
+    sizes = eval_run.lengths(lengths, run)
+    documents, items = _text_and_questions(run, data, questions, column, skip)
     measure = partial(evaluation.measure_recall, questions=items, lengths=sizes, samples=samples, seed=seed)
     return measure(run.load(), documents, data=eval_run.data_names(data, questions))
 
@@ -75,12 +80,13 @@ def verdict(
     read_all: Annotated[bool, typer.Option("--read-all", help="Read them all, even if the outcome is clear.")] = False,
     seed: int = 0,
     column: common.ColumnOption = None,
+    skip: common.SkipFlag = False,
 ) -> Report:
     """Say whether an extension worked. If it failed, the exit status is 3.
 
     --max-length, --method, --param and --name apply to the tuned model, and --revision to the original.
     """
-    documents, items = _text_and_questions(run, data, questions, column)
+    documents, items = _text_and_questions(run, data, questions, column, skip)
     first, second = run.paired_with(tuned)
     first.name = "original"
     if first.vocabulary.get_vocab() != second.vocabulary.get_vocab():
@@ -93,12 +99,13 @@ def verdict(
 
 
 def _text_and_questions(
-    run: EvalRun, data: list[str] | None, questions: list[str] | None, columns: list[str] | None
+    run: EvalRun, data: list[str] | None, questions: list[str] | None, columns: list[str] | None, skip: bool
 ) -> tuple[Iterable[Document] | None, list[Item]]:
     """A --column applies to the questions if it names one of their fields, and else to the text."""
     own = [column for column in columns or [] if questions and column.partition("=")[0] in FIELDS]
     others = [column for column in columns or [] if column not in own]
-    return eval_run.documents(data, run.vocabulary, others) if data else None, eval_run.questions(questions, own)
+    documents = eval_run.documents(data, run.vocabulary, skip, others) if data else None
+    return documents, eval_run.questions(questions, own)
 
 
 def retrieval(
@@ -111,11 +118,13 @@ def retrieval(
     threshold: Annotated[float, typer.Option(min=0, max=100, help="The score of an effective length.")] = THRESHOLD,
     seed: int = 0,
     column: common.ColumnOption = None,
+    skip: common.SkipFlag = False,
 ) -> Report:
     """Run the passkey task and RULER's generated tasks, over lengths and depths."""
     sizes, places, names = eval_run.lengths(lengths, run), eval_run.depths(depths), task_names(eval_run.items(tasks))
     check_grid(sizes, samples, places)
-    texts = [text for path in data or [] for text in texts_of(as_source(path, common.assignments(column)).open())]
+    sources = [as_source(path, common.assignments(column)).open() for path in data or []]
+    texts = [text for source in sources for text in texts_of(source, skip)]
     measure = partial(evaluation.measure_retrieval, lengths=sizes, depths=places, tasks=names, samples=samples)
     return measure(run.load(), texts=texts, threshold=threshold, seed=seed, data=data)
 
@@ -157,13 +166,13 @@ def compare(
     found = reports.read_reports(runs)
     if plot and len(found) > 1:
         raise InputError(f"One plot shows one kind of report, and these are {' and '.join(found)}.")
-    if plot:
-        _check_new(plot)
-    if card:
-        reports.add_matching(card, found, revision_of(str(card)))
-    if plot:
-        (group,) = found.values()
-        reports.plot(group, plot)
+    with _new_file(plot) if plot else contextlib.nullcontext():
+        if card:
+            with locked(card):
+                reports.add_matching(card, found, revision_of(str(card)))
+        if plot:
+            (group,) = found.values()
+            reports.plot(group, plot)
     common.report(lambda: found, _show_each, as_json)
 
 
@@ -174,11 +183,11 @@ def decay(
     output: Annotated[Path, typer.Option(help="A new .png, .svg or .pdf file.")] = Path("decay.png"),
 ) -> None:
     """Plot how RoPE makes a score fall with distance, under each method. Needs only the model's config."""
-    _check_new(output)
-    check_grid([max_length])
-    config = read_config(model)[1]
-    curves = rope_decay(config, max_length, method or ["abf", "linear", "yarn"])
-    plots.plot_decay(curves, make_plan(config, max_length).length, output)
+    with _new_file(output):
+        check_grid([max_length])
+        config = read_config(model)[1]
+        curves = rope_decay(config, max_length, method or ["abf", "linear", "yarn"])
+        plots.plot_decay(curves, make_plan(config, max_length).length, output)
     print(f"Saved {output}")
 
 
@@ -201,6 +210,10 @@ def _show_each(found: dict[str, list[Report]]) -> None:
         show(*group)
 
 
-def _check_new(path: Path) -> None:
-    if path.exists():
-        raise InputError(f"{path} exists already. Choose another file; nothing was changed.")
+@contextlib.contextmanager
+def _new_file(path: Path) -> Iterator[None]:
+    """Lock a file that the block writes, and refuse one that exists."""
+    with locked(path):
+        if path.exists():
+            raise InputError(f"{path} exists already. Choose another file; nothing was changed.")
+        yield

@@ -95,8 +95,7 @@ class EvalRun:
         options: dict[str, Any] = {"device_map": place, "journal": self.folder / reports.JOURNAL}
         options |= {name: getattr(self, name) for name in ("chat", "name", "revision", "trust_remote_code")}
         options["dtype"] = common.dtype_for(self.dtype, place)
-        reader = Reader.load(self.model, tokenizer=self.vocabulary, extension=extension, **options)
-        return reader
+        return Reader.load(self.model, tokenizer=self.vocabulary, extension=extension, **options)
 
 
 def measuring(measure: Callable[..., Report], display: Callable[..., None] | None = None) -> Callable[..., None]:
@@ -132,13 +131,17 @@ def show(*results: Report) -> None:
 
 
 def documents(
-    paths: list[str], tokenizer: PreTrainedTokenizerBase, columns: list[str] | None = None, limit: int | None = None
+    paths: list[str],
+    tokenizer: PreTrainedTokenizerBase,
+    skip: bool,
+    columns: list[str] | None = None,
+    limit: int | None = None,
 ) -> "Dataset":
     """Read the documents of all the sources into one data set, with at most `limit` from each."""
     import datasets
 
     sources = [as_source(path, common.assignments(columns)).open() for path in paths]
-    parts = [load_corpus(source, tokenizer, "sft", skip=False).documents for source in sources]
+    parts = [load_corpus(source, tokenizer, "sft", skip).documents for source in sources]
     parts = [part.take(min(limit or len(part), len(part))) for part in parts]
     return datasets.concatenate_datasets(parts).with_format("numpy")  # as lists, a token would take 80 bytes
 

@@ -6,6 +6,7 @@ import typer
 
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
 from hf_longctx.cli import common
+from hf_longctx.cli.evaluation.run import NOT_PASSED
 from hf_longctx.data.corpus import texts_of
 from hf_longctx.data.reading.sources import REFERENCE_CORPUS, as_source
 from hf_longctx.evaluation.retrieval import check_grid
@@ -18,8 +19,6 @@ from hf_longctx.inference.reader import DEFAULT_LENGTH, tokenizer_for
 from hf_longctx.messages import InputError
 from hf_longctx.models.features import context_length
 
-_DIFFERS = 3  # an error exits with 1, and a wrong use of flags with 2
-
 
 def served(
     model: common.ModelArgument,
@@ -29,6 +28,7 @@ def served(
     length: Annotated[int | None, common.length_option("Of the longest probe. Default: the model's.")] = None,
     chat: Annotated[bool | None, typer.Option(help="Ask through the chat template. Default: if there is one.")] = None,
     data: Annotated[list[str] | None, typer.Option(help=f"Your text. May repeat. Default: {REFERENCE_CORPUS}.")] = None,
+    skip: common.SkipFlag = False,
     tolerance: Annotated[float, typer.Option(min=0, help="For rounded weights, in nats a token.")] = TOLERANCE,
     device: common.DeviceOption = None,
     tokenizer: common.TokenizerOption = None,
@@ -43,14 +43,14 @@ def served(
     check_grid([longest])
     place = common.pick_device(device)
     asked = Server(server, served_name, api_key_env, source=model)
-    texts = [text for path in data or [REFERENCE_CORPUS] for text in texts_of(as_source(path).open())]
+    texts = [text for path in data or [REFERENCE_CORPUS] for text in texts_of(as_source(path).open(), skip)]
     probes = build_probes(vocabulary, texts, longest, bool(vocabulary.chat_template) if chat is None else chat)
 
     loaded = from_checkpoint(model, device_map=place, dtype=common.dtype_for(dtype, place))
     found = compare_served(Reference(loaded, vocabulary, probes), asked, tolerance)
     common.report(lambda: found, _show, as_json)
     if not found["same"]:
-        raise typer.Exit(_DIFFERS)
+        raise typer.Exit(NOT_PASSED)
 
 
 def _show(report: ServedReport) -> None:

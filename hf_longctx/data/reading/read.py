@@ -3,6 +3,7 @@
 A faulty record is yielded as an `InputError`, so that it can be skipped. A fault that hides the rest is raised.
 """
 
+import codecs
 import contextlib
 import csv
 import gzip
@@ -25,9 +26,15 @@ MOST_NESTING = 64
 _MOST_HELD = 1 << 30  # a JSON file is held whole
 
 LANGUAGE_REFERENCE = Path(sysconfig.get_path("stdlib"), "pydoc_data", "topics.py")
-_NOT_TEXT = (".arrow", ".zip", ".bz2", ".xz", ".zst", ".tar", ".xls", ".xlsx", ".ods")
-# Prose that we cannot read. In a folder it is a faulty record, since to pass over it would lose text.
-OTHER_DOCUMENTS = (".doc", ".ppt", ".odt", ".odp", ".rtf", ".mht", ".mhtml", ".mobi")
+# Prose, tables and compressed data that we cannot read. In a folder each is a faulty record, or its text would be lost.
+OTHER_DOCUMENTS = (
+    *(".doc", ".docm", ".odt", ".rtf", ".pages", ".ppt", ".pptm", ".ppsx", ".odp"),
+    *(".mht", ".mhtml", ".mobi", ".azw3", ".djvu"),
+    *(".xls", ".xlsx", ".xlsm", ".ods", ".arrow", ".bz2", ".xz", ".zst"),
+)
+_ARCHIVES = (".zip", ".tar")  # a folder may hold one beside what was unpacked from it
+_SNIFFED_BYTES = 8000  # in which git looks for a NUL, to tell a binary file
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"|""')
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
@@ -47,15 +54,6 @@ def kind_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def check_readable(path: Path) -> None:
-    """Refuse a file whose markup or bytes would else be taken for its text."""
-    kind = kind_of(path)
-    if kind in _NOT_TEXT:
-        raise InputError(f"{path}: {kind} files are not supported. Give one of {', '.join(READERS)}.")
-    if documents.lacks_extra(kind):
-        raise InputError(f"{path}: {kind} files need other packages. {documents.INSTALL}")
-
-
 def read_file(path: Path) -> Iterator[Record]:
     """Read a file by its suffix. A file of an unknown kind, such as source code, is one text."""
     if path == LANGUAGE_REFERENCE:
@@ -63,26 +61,34 @@ def read_file(path: Path) -> Iterator[Record]:
 
         yield str(path), {"text": "\n\n".join(topics.values())}
         return
-    check_readable(path)
     with _gzip_faults(path):
         yield from READERS.get(kind_of(path), _whole)(path)
 
 
-def read_text(path: Path, convert: bool = False) -> str:
-    """Return a whole file as text, with any line ends as newlines. With `convert`, it may be any document."""
+def read_text(path: Path) -> str:
+    """Return a whole text file, with any line ends as newlines."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    if convert:
-        check_readable(path)
-    with _gzip_faults(path):
-        return text_of(next(_whole(path) if convert else _text(path)))
+    return text_of(_only_record(_text, path))
+
+
+def read_whole(path: Path) -> Record:
+    """Read a file of any kind as one text."""
+    return _only_record(_whole, path)
+
+
+def _only_record(reader: Callable[[Path], Iterator[Record]], path: Path) -> Record:
+    try:
+        return next(reader(path))
+    except _GZIP_ERRORS as error:
+        return str(path), InputError(f"not a whole gzip file: {error}.")
 
 
 @contextlib.contextmanager
 def _gzip_faults(path: Path) -> Iterator[None]:
     try:
         yield
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except _GZIP_ERRORS as error:
         raise InputError(f"{path} is not a whole gzip file: {error}.") from None
 
 
@@ -119,14 +125,13 @@ def _stop_at(fault: Record | None) -> None:
 
 
 def _whole(path: Path) -> Iterator[Record]:
-    """Read a file of any kind as one text."""
-    if (kind := kind_of(path)) in OTHER_DOCUMENTS:
-        yield (
-            str(path),
-            InputError(f"{kind} files are not supported. Save it as one of {', '.join(documents.FORMATS)}."),
-        )
+    kind = kind_of(path)
+    if kind in (*OTHER_DOCUMENTS, *_ARCHIVES):
+        yield str(path), InputError(f"{kind} files are not supported. Save it as one of {', '.join(READERS)}.")
+    elif kind in documents.FORMATS:
+        yield from _document(path)
     else:
-        yield from _document(path) if kind in documents.FORMATS else _text(path)
+        yield from _text(path)
 
 
 def _text(path: Path) -> Iterator[Record]:
@@ -153,23 +158,39 @@ def _document(path: Path) -> Iterator[Record]:
     yield str(path), InputError(_TOO_LONG) if len(text) > MOST_CHARACTERS else NotedText(text, note)
 
 
-def read_repository(root: Path, files: Iterable[Path]) -> Record:
-    """Join text files into one document, in which each follows its path. Other files are counted."""
-    parts, others, size = [], [], 0
+def read_repository(root: Path, files: Iterable[Path]) -> Iterator[Record]:
+    """Join text files into one document, in which each follows its path. Binary files are counted.
+
+    A text file that cannot be read is a faulty record, which comes before the document.
+    """
+    parts, binaries, size = [], [], 0
     for path in files:
         name = path.relative_to(root).as_posix()
-        try:
-            text = read_text(path, convert=kind_of(path) == ".ipynb")  # a notebook's pictures are no code
-            parts.append(f"==> {name} <==\n{text.rstrip()}\n")
-        except InputError:
-            others.append(name)
+        if _is_binary(path):
+            binaries.append(name)
             continue
-        if (size := size + len(parts[-1]) + 1) > MOST_CHARACTERS:
-            return str(root), InputError(f"{_TOO_LONG} Give its folders one by one.")
-    note = (
-        f"{len(others):,} files are left out, being too long or not UTF-8 text, such as {others[0]}" if others else ""
-    )
-    return str(root), NotedText("\n".join(parts), note)
+        is_notebook = kind_of(path) == ".ipynb"  # whose pictures are no code
+        where, found = _only_record(_document if is_notebook else _text, path)
+        if isinstance(found, InputError):
+            yield where, found
+            continue
+        parts.append(f"==> {name} <==\n{found['text'].rstrip()}\n")
+        size += len(parts[-1]) + 1
+        if size > MOST_CHARACTERS:
+            yield str(root), InputError(f"{_TOO_LONG} Give its folders one by one.")
+            return
+    note = f"{len(binaries):,} files are left out, being binary, such as {binaries[0]}" if binaries else ""
+    yield str(root), NotedText("\n".join(parts), note)
+
+
+def _is_binary(path: Path) -> bool:
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        try:
+            start = file.read(_SNIFFED_BYTES)
+        except _GZIP_ERRORS:
+            return True
+    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return start.startswith(b"%PDF-") or (b"\0" in start and not is_utf16)
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -19,6 +19,7 @@ from hf_longctx.messages import InputError, logger, unknown
 PYTHON_CORPUS = "builtin:python"
 REFERENCE_CORPUS = "builtin:reference"  # its prose alone
 _REPOSITORY = "repo:"
+SKIP_ADVICE = "To leave such input out, use --skip-bad-rows."
 _IN_FOLDERS = {*READERS, *read.OTHER_DOCUMENTS}
 
 
@@ -78,9 +79,8 @@ class Source:
             return [path] if path.is_file() else _in_folder(path)
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
         found = (file for match in matches for file in ([match] if match.is_file() else _in_folder(match)))
-        return [
-            file for file in dict.fromkeys(found) if not _is_lock(file)
-        ]  # ** matches a folder, and then the files in it
+        once = dict.fromkeys(found)  # ** matches a folder, and then the files in it
+        return [file for file in once if not _is_lock(file)]
 
     def whole_text(self, skip: bool = False) -> str:
         """Return the text of the local files, one after another, for a model to read. No file is read as records.
@@ -90,15 +90,14 @@ class Source:
         if not (self.local_files() or (self.repository or Path(str(self))).is_dir()):
             raise InputError(f"There is no file {self}.")
         files = self.open().files
-        if self.repository:
-            return read.text_of(read.read_repository(self.repository, files))
+        records = read.read_repository(self.repository, files) if self.repository else map(read.read_whole, files)
         texts = []
-        for path in files:
+        for record in records:
             try:
-                texts.append(read.read_text(path, convert=True))
+                texts.append(read.text_of(record))
             except InputError as error:
                 if not skip:
-                    raise
+                    raise InputError(f"{error} {SKIP_ADVICE}") from None
                 logger.warning(f"Skipped {error}")
         if not texts:
             raise InputError(f"No file of {self} can be read.")
@@ -106,7 +105,7 @@ class Source:
 
     def records(self) -> Iterator[Record]:
         if self.repository:
-            yield read.read_repository(self.repository, self.files)
+            yield from read.read_repository(self.repository, self.files)
             return
         for path in self.files:
             yield from read.read_file(path)
@@ -145,9 +144,10 @@ def as_source(given: object, columns: Mapping[str, str] | None = None) -> Source
 
 def _check_extra(files: list[Path]) -> None:
     """Refuse documents that this installation cannot read, before any file is read or skipped as faulty."""
-    for kind, path in {kind_of(path): path for path in reversed(files)}.items():
+    first_of_kind = {kind_of(path): path for path in reversed(files)}
+    for kind, path in first_of_kind.items():
         if documents.lacks_extra(kind):
-            read.check_readable(path)
+            raise InputError(f"{path}: {kind} files need other packages. {documents.INSTALL}")
 
 
 def _in_folder(folder: Path) -> list[Path]:

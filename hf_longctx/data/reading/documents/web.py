@@ -5,7 +5,7 @@ import re
 import regex
 import turbohtml
 from turbohtml import Document, Element, Markdown, Text
-from turbohtml.cssom import computed_style
+from turbohtml.cssom import ComputedStyle, computed_style
 
 from hf_longctx.data.reading.documents.notation import box, numeral, script
 from hf_longctx.data.reading.documents.tables import whole_number, write_table
@@ -25,6 +25,8 @@ _NEVER_SHOWN = (
 )
 _MEDIA_RULE = regex.compile(r"@media([^{};]*)\{((?:[^{}]++|\{(?2)\})*+)\}")
 _FOR_A_WIDE_SCREEN = re.compile(r"(?:only|screen|all|and|print\s*,|,\s*print|\(\s*min-width[^()]*\)|\s)*")
+_ZERO = re.compile(r"(?:0+\.?0*|\.0+)[a-z%]*")
+_FAR_OFF = re.compile(r"-\d{4,}px|-\d{3,}r?em")
 _INLINE = ("span", "a", "font", "i", "em", "small")
 _SCRIPT_SIGNS = {"sup": "^", "sub": "_"}
 # MathML's elements, with the sign that goes before each of their parts but the first.
@@ -64,13 +66,18 @@ def _apply_styles(page: Document) -> None:
     """Remove what the page's own CSS hides, and turn what it raises or lowers into `sup` and `sub`."""
     for sheet in page.select("style"):  # turbohtml skips @media, which may show on a wide screen what is else hidden
         sheet.text = _MEDIA_RULE.sub(lambda rule: rule[2] if _FOR_A_WIDE_SCREEN.fullmatch(rule[1]) else "", sheet.text)
-    hidden, emptied, shifted = [], [], []  # the page is changed afterwards, since each change undoes the cascade's work
-    for element in page.select("body *" if page.select_one("style") else "body [style]"):
+    may_fade_in = bool(page.select_one("script")) or any("keyframes" in sheet.text for sheet in page.select("style"))
+    # The page is changed afterwards, since each change undoes the cascade's work.
+    hidden: list[Element | Text] = []
+    emptied, shifted = [], []
+    for element in page.select("body *" if page.select_one("style") else "body [style], body [style] *"):
         style = computed_style(element)
-        if style["display"] == "none":
+        if _takes_no_room(style):
             hidden.append(element)
-        elif _is_invisible(element, style["visibility"]):
+        elif _is_invisible(element, style["visibility"]) or (_ZERO.fullmatch(style["opacity"]) and not may_fade_in):
             emptied.append(element)  # an invisible cell keeps its column
+        elif _ZERO.fullmatch(style["font-size"]):  # the elements inside it may have a size again
+            hidden += [child for child in element.children if isinstance(child, Text) and child.data.strip()]
         elif element.tag in _INLINE and style["vertical-align"] in ("super", "sub"):
             shifted.append((element, style["vertical-align"][:3]))
     for element, tag in shifted:
@@ -78,8 +85,17 @@ def _apply_styles(page: Document) -> None:
     for element in emptied:
         element.clear()
         element.attrs.clear()
-    for element in hidden:
-        element.extract()
+    for node in hidden:
+        node.extract()
+
+
+def _takes_no_room(style: ComputedStyle) -> bool:
+    """Whether an element is not displayed, is folded to no height, or lies far off the screen."""
+    if style["display"] == "none" or style["visibility"] == "collapse":
+        return True
+    if _ZERO.fullmatch(style["max-height"]) and style["overflow-y"] in ("hidden", "clip"):
+        return True
+    return style["position"] in ("absolute", "fixed") and any(_FAR_OFF.fullmatch(style[s]) for s in ("left", "top"))
 
 
 def _is_invisible(element: Element, visibility: str) -> bool:

@@ -27,6 +27,8 @@ def read(content: bytes) -> list[str]:
         raise InputError(f"not a whole PDF. {error}") from None
     if not any(pages):
         raise InputError("this PDF holds no text. If it is a scan, run OCR on it first.")
+    if (blank := pages.count("")) > len(pages) / 2:  # a cover or a figure has none either, but those are few
+        raise InputError(f"{blank:,} of its {len(pages):,} pages hold no text. If it is a scan, run OCR on it first.")
     whole = re.sub(rf"(?<![\w-])[\w-]*+{LINE_END_HYPHEN}[\w-]*", " ", " ".join(pages))
     words = set(re.findall(r"\w+(?:-\w+)*", whole.lower()))
     mended = (_BROKEN_WORD.sub(lambda m: m[1] + "-" * _has_hyphen(m[1], m[2], words), page) for page in pages)
