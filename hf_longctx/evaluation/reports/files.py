@@ -14,9 +14,11 @@ from hf_longctx.hub.folder import FACTS, read_json, update_card
 from hf_longctx.hub.names import public_name
 from hf_longctx.inference.reader import REPORT_VERSION, Report
 from hf_longctx.messages import InputError, say_once
-from hf_longctx.outputs.whole import check_unused, write_json
+from hf_longctx.outputs.whole import check_unused, whole_folder, write_json
 
 JOURNAL, REPORT = "journal.jsonl", "report.json"
+# A perplexity on fewer tokens is mostly chance, and so it stays off a card.
+_FEWEST_TOKENS, _FEWEST_IN_A_SPAN = 100, 16
 
 
 class View(NamedTuple):
@@ -65,7 +67,8 @@ def save_report(report: Report, folder: Path, predictions: Path) -> Report:
         say_once(f"{folder} holds the report of another evaluation, so this one is saved in {place}.")
     place.mkdir(exist_ok=True)
     if predictions.is_dir():
-        shutil.copytree(predictions, place / "predictions", dirs_exist_ok=True)
+        with whole_folder(place / "predictions") as staged:
+            shutil.copytree(predictions, staged, dirs_exist_ok=True)
     write_json(place / REPORT, report)
     _plot_if_possible([report], place / f"{report['kind']}.png")
     return report | {"output_dir": str(place)}
@@ -111,14 +114,30 @@ def add_matching(folder: Path, found: dict[str, list[Report]], revision: str) ->
     }
     if missing := [kind for kind in found if kind not in own]:
         raise InputError(f"None of the {missing[0]} reports is on the model that is in {folder} now.")
+    if any(map(is_mostly_chance, itertools.chain(*found.values()))):
+        raise InputError("A card takes no perplexity that rests on so few tokens. Measure more text.")
     for kind, group in found.items():
         add_to_card(folder, group, own[kind])
+
+
+def is_mostly_chance(report: Report) -> bool:
+    """Whether this is a perplexity that rests on too few tokens for a card."""
+    if report["kind"] != "perplexity":
+        return False
+    return report["tokens"] < _FEWEST_TOKENS or not _without_thin_spans(report)["positions"]
+
+
+def _without_thin_spans(report: Report) -> Report:
+    if report["kind"] != "perplexity":
+        return report
+    return report | {"positions": [span for span in report["positions"] if span["tokens"] >= _FEWEST_IN_A_SPAN]}
 
 
 def add_to_card(folder: Path, reports: Sequence[Report], own: Report) -> None:
     """Add reports of one kind to the card in `folder`. `own` is the one on that folder's model."""
     kind, data = own["kind"], own["data"] if isinstance(own["data"], list) else [own["data"]]
     update_card(folder)  # or refuse, before a plot is written
+    reports = [_without_thin_spans(report) for report in reports]
     image = f"{kind}.png" if _plot_if_possible(reports, folder / f"{kind}.png") else None
     names = ", ".join(public_name(str(name)) for name in data if name) or "unnamed text"
     section = table(reports)._asdict() | {"data": names, "plot": image, "metrics": headline(own)}

@@ -13,6 +13,7 @@ from hf_longctx.models.extension.methods import (
 from hf_longctx.models.extension.record import (
     CHANGED_FIELDS,
     as_trained,
+    awaits_training,
     extension_fields,
     is_trained,
     note_training,
@@ -29,6 +30,7 @@ __all__ = [
     "Method",
     "Plan",
     "as_trained",
+    "awaits_training",
     "extend_context",
     "extension_fields",
     "is_trained",

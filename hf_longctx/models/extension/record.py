@@ -62,9 +62,16 @@ def is_trained(config: BackboneConfig) -> bool:
 
 def has_learnt_rope(config: BackboneConfig) -> bool:
     """Whether the extension changed RoPE's frequencies, and the weights were trained under them."""
-    if not config.extension or config.extension["method"] in methods_with("window", "groups"):
-        return False
-    return is_trained(config)
+    return _changes_rope(config) and is_trained(config)
+
+
+def awaits_training(config: BackboneConfig) -> bool:
+    """Whether the extension changed RoPE's frequencies, and the weights have yet to be trained under them."""
+    return _changes_rope(config) and not is_trained(config)
+
+
+def _changes_rope(config: BackboneConfig) -> bool:
+    return config.extension is not None and config.extension["method"] not in methods_with("window", "groups")
 
 
 def as_trained(model: PreTrainedModel | BackboneConfig) -> BackboneConfig:

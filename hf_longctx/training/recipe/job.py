@@ -12,7 +12,7 @@ from hf_longctx.evaluation.reports.files import REPORT, headline
 from hf_longctx.hub.folder import read_json
 from hf_longctx.inference.reader import tokenizer_for
 from hf_longctx.messages import InputError, logger
-from hf_longctx.models.extension import as_trained
+from hf_longctx.models.extension import as_trained, awaits_training
 from hf_longctx.outputs.whole import locked, write_json
 from hf_longctx.training.engine.publishing import repository_for
 from hf_longctx.training.recipe import resume
@@ -55,8 +55,8 @@ class Job:
         self.args = args
 
         run = recipe.run
-        if run.eval_questions:
-            load_questions(run.eval_questions)  # a fault in them shows before any training
+        for path in run.eval_questions or []:
+            load_questions(path)  # a fault in them shows before any training
         config = read_config(run.model)[1] if run.model else None
         self.tokenizer = tokenizer_for(run.tokenizer or str(run.model))
         config = config or new_config(recipe, self.tokenizer)
@@ -132,16 +132,17 @@ class Job:
     def _check_reach(self, index: int) -> None:
         """Refuse to train for a longer context if no token of this stage or a later one sees into the new part."""
         plan, reach = self.plans[index], self.data_of(index).reach
-        if reach is None or plan.stage.max_length is None:
+        if reach is None or not (plan.stage.max_length or awaits_training(plan.config)):
             return
-        near = min(as_trained(plan.original).context_length, plan.length // 2)
+        trained_length = as_trained(plan.original).context_length
+        near = min(trained_length, plan.length // 2)
         later = [self.data_of(i).reach for i in range(index, len(self.plans)) if self.plans[i].stage.trains]
         if plan.row_length <= near or any(found is None or found > near for found in later):
             return
         fault = f"No token would see further back than {reach:,} tokens, since no document is longer"
-        if plan.config.length_limit and as_trained(plan.original).context_length < plan.length:
+        if plan.config.length_limit and trained_length < plan.length:
             raise InputError(
-                f"{fault}, so the model would not learn to read {plan.length:,}. Give longer documents, leave out "
-                f"method for a recall stage, set across_documents or pose, or accept it with row_length: {near}."
+                f"{fault}, so the model would not learn to read {plan.length:,}. Give longer documents, put a recall "
+                f"stage first, set across_documents or pose, or accept it with row_length: {near}."
             )
         logger.warning(f"{fault}, in a stage whose max_length is {plan.length:,}.")

@@ -33,7 +33,7 @@ def give_verdict(
         return None
     documents, names = _unseen_text(plans, [data_of(index) for index in range(len(plans))])
     gc.collect()  # the last stage's model makes room
-    questions = [run.eval_questions] if run.eval_questions else []
+    questions = run.eval_questions or []
     try:
         return verdict_on(
             last.folder,

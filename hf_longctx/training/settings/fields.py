@@ -112,8 +112,8 @@ class RunSettings(Settings):
     tokenizer: str | None = Field(None, description="A Hub id or a folder. Default: the model's.")
     output_dir: str = Field("", description="A new or empty folder for the model.")
     resume: bool = Field(False, description="Go on with the run in output_dir, from its last whole checkpoint.")
-    eval_questions: str | None = Field(None, description="A file of your own questions, for the verdict.")
-    verdict_rows: int | None = Field(None, ge=1, description="The most rows that the verdict may read.")
+    eval_questions: list[str] | None = Field(None, description="Files of your own questions, for the verdict.")
+    verdict_rows: int | None = Field(None, ge=1, le=100_000, description="The most rows that the verdict may read.")
     push_failed: bool = Field(False, description="With push_to_hub, also push a model whose verdict has failed.")
 
     @property

@@ -1,7 +1,8 @@
 """Trains on pairs of a chosen and a rejected answer, with TRL's losses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.data.pack import document_lengths
 from hf_longctx.data.rows import Ints
-from hf_longctx.messages import InputError, logger
+from hf_longctx.messages import InputError, logger, say_once
 from hf_longctx.training.engine.phases import Phase
 from hf_longctx.training.stages.base.data import Rows, StageData, mix, read_documents, shuffled
 from hf_longctx.training.stages.base.plan import StagePlan
@@ -45,8 +46,9 @@ class Dpo(OnRows):
 
     def read_data(self, plan: StagePlan, tokenizer: PreTrainedTokenizerBase) -> StageData:
         data, length = read_documents(plan, tokenizer), plan.row_length
-        parts = [_pairs_that_fit(part, length) for part in data.parts]
-        others = None if data.eval_documents is None else _pairs_that_fit(data.eval_documents, length)
+        may_drop = bool(self.row_length or self.max_length or plan.is_first_format)  # the user has set the limit
+        parts = [_pairs_that_fit(part, length, may_drop) for part in data.parts]
+        others = None if data.eval_documents is None else _pairs_that_fit(data.eval_documents, length, may_drop)
         reach = length if self.streaming else max(int(_lengths(part).max()) for part in parts)
         return replace(data, rows=mix(plan, parts), eval_rows=others, reach=reach)
 
@@ -86,15 +88,31 @@ def _lengths(pairs: Dataset) -> Ints:
     return prompts + np.maximum(chosen, rejected)
 
 
-def _pairs_that_fit(pairs: Rows, length: int) -> Rows:
+def _pairs_that_fit(pairs: Rows, length: int, may_drop: bool) -> Rows:
+    """Return the pairs of at most `length` tokens. A longer one is refused, unless it may be dropped."""
     if not isinstance(pairs, Dataset):
-        logger.warning(f"Pairs in the stream that are longer than {length:,} tokens are dropped.")
-        return pairs.filter(
-            lambda p: len(p["prompt_ids"]) + max(len(p["chosen_ids"]), len(p["rejected_ids"])) <= length
-        )
-    kept = np.flatnonzero(_lengths(pairs) <= length)
+        return pairs.filter(partial(_fits_in_stream, length=length, may_drop=may_drop))
+    lengths = _lengths(pairs)
+    kept = np.flatnonzero(lengths <= length)
     if not len(kept):
         raise InputError(f"No pair fits in {length:,} tokens. Raise max_length, or row_length if you gave one.")
     if dropped := len(pairs) - len(kept):
-        logger.warning(f"{dropped:,} of {len(pairs):,} pairs are longer than {length:,} tokens and were dropped.")
+        fault = f"{dropped:,} of {len(pairs):,} pairs are longer than {length:,} tokens"
+        if not may_drop:
+            raise _too_long(fault, int(lengths.max()), length)
+        logger.warning(f"{fault} and were dropped.")
     return pairs.select(kept)
+
+
+def _fits_in_stream(pair: Mapping[str, list[int]], length: int, may_drop: bool) -> bool:
+    tokens = len(pair["prompt_ids"]) + max(len(pair["chosen_ids"]), len(pair["rejected_ids"]))
+    if tokens <= length:
+        return True
+    if not may_drop:
+        raise _too_long(f"A pair in the stream is longer than {length:,} tokens", tokens, length)
+    say_once(f"Pairs in the stream that are longer than {length:,} tokens are dropped.")
+    return False
+
+
+def _too_long(fault: str, needed: int, length: int) -> InputError:
+    return InputError(f"{fault}. Extend the model with max_length: {needed}, or drop them with row_length: {length}.")

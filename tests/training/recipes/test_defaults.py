@@ -71,6 +71,16 @@ def test_dpo_keeps_pairs_up_to_max_length_and_ends_between_two_log_lines(cli, ca
     assert "dropped" not in caplog.text and runs_in("out")[0]["progress"]["steps"] == "3 of 3"
 
 
+@pytest.mark.parametrize("flags", ["", "--streaming"])
+def test_dpo_drops_a_pair_only_beyond_a_length_that_the_user_gave(flags, cli, caplog):
+    pytest.importorskip("trl")
+    write_records("pairs.jsonl", [{"prompt": "?" * n, "chosen": " yes", "rejected": " no"} for n in (40, 5)])
+    line = f"{UNMEASURED} --objective dpo --data pairs.jsonl {flags}"
+    assert "max_length: 45, or drop them with row_length: 32" in cli(line, fails=True)
+    cli(f"{line} --row_length 32")
+    assert "longer than 32 tokens" in caplog.text
+
+
 @pytest.mark.parametrize("params", ["{loss_type: [sigmiod]}", "{loss_type: exo_pair}", "{f_divergence_type: js}"])
 def test_what_trl_refuses_is_one_line_before_the_model_loads(params, cli):
     pytest.importorskip("trl")
@@ -88,9 +98,26 @@ def test_extending_on_documents_that_are_all_short(cli):
         assert runs_in(str(longest))[0]["settings"]["row_length"] == longest
 
 
+def test_short_documents_do_not_train_an_extension_that_the_model_came_with(cli):
+    write_records("short.jsonl", [{"text": prose(4, seed)} for seed in range(20)])
+    for method in ("yarn", "self_extend"):
+        cli(f"extend llama {method} --max-length 128 --method {method}")
+    line = "train --output_dir out --max_steps 1 --eval_documents 0 --data short.jsonl"
+    assert "would not learn to read 128" in cli(f"{line} --model yarn", fails=True)
+    cli(f"{line} --model self_extend")  # which has nothing to learn
+
+
+def test_every_file_of_questions_is_read(cli):
+    write_records("good.jsonl", [{"context": "It rains.", "question": "Why?", "answer": "Clouds"}])
+    line = f"{TRAIN} --data texts --eval_questions missing.jsonl --eval_questions good.jsonl"
+    assert "missing.jsonl" in cli(line, fails=True)
+
+
 def test_a_perplexity_on_a_few_tokens_stays_off_the_card(cli):
     Path("tiny.txt").write_text("The tide is in.")
     assert sum(span["tokens"] for span in cli(f"{TRAIN} --data tiny.txt")["perplexity"]) == 2
+    cli("eval perplexity out --data tiny.txt --output run")
+    assert "so few tokens" in cli("eval compare run --card out", fails=True)
     assert "## Evaluation" not in Path("out/README.md").read_text()
 
 

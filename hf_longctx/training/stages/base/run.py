@@ -8,7 +8,7 @@ from functools import partial
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from hf_longctx.evaluation.perplexity import PerplexityReport, measure_perplexity
-from hf_longctx.evaluation.reports.files import add_to_card
+from hf_longctx.evaluation.reports.files import add_to_card, is_mostly_chance
 from hf_longctx.inference.reader import Reader
 from hf_longctx.messages import logger
 from hf_longctx.models.extension import Fields, extension_fields, set_extension, set_fields
@@ -19,9 +19,6 @@ from hf_longctx.training.stages.base.data import StageData
 from hf_longctx.training.stages.base.plan import StagePlan, StageReport
 from hf_longctx.training.stages.base.stage import Stage, Work
 from hf_longctx.training.stages.base.weights import load_model, measured_folder, save_trained
-
-# A perplexity on fewer tokens is mostly chance, and so it stays off the card.
-_FEWEST_TOKENS, _FEWEST_IN_A_SPAN = 100, 16
 
 
 def begin_work(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData, is_trial: bool = False) -> Work:
@@ -100,11 +97,11 @@ class _Perplexities:
     def add_to_card(self) -> None:
         if not self.reports:
             return
-        reports = list(map(_without_thin_spans, self.reports.values()))
-        if reports[-1]["tokens"] >= _FEWEST_TOKENS and reports[-1]["positions"]:
-            add_to_card(measured_folder(self.plan), reports, reports[-1])
+        reports = list(self.reports.values())
+        if is_mostly_chance(reports[-1]):
+            logger.info("The card gets no perplexity, since too few tokens are held out. Give eval_data.")
         else:
-            logger.info(f"The card gets no perplexity, which needs {_FEWEST_TOKENS} held-out tokens. Give eval_data.")
+            add_to_card(measured_folder(self.plan), reports, reports[-1])
 
     def by_position(self) -> list[Numbers]:
         return [
@@ -112,10 +109,6 @@ class _Perplexities:
             | {moment: span["perplexity"] for moment, span in zip(self.reports, spans)}
             for spans in zip(*(report["positions"] for report in self.reports.values()))
         ]
-
-
-def _without_thin_spans(report: PerplexityReport) -> PerplexityReport:
-    return report | {"positions": [span for span in report["positions"] if span["tokens"] >= _FEWEST_IN_A_SPAN]}
 
 
 @contextlib.contextmanager
