@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from hf_longctx.training.recall.train import train_recall
     from hf_longctx.training.windowing.choose import window_layers
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CarriedState",
     "InputError",
