@@ -50,12 +50,16 @@ def post(url, path, **body):
         return json.load(response)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, HYBRID])
-def test_a_family_gives_our_probabilities_beyond_its_old_length(family, mlx, tmp_path):
-    model = extended(save_small(family, tmp_path / "source"), tmp_path / "long")
-    reference = reference_of(model)
-    export_gguf(model, tmp_path / "model.gguf", CONVERTER, outtype="f32")
-    rewrite(model, tmp_path / "plain", stock=True, server="mlx")
+@pytest.mark.parametrize(
+    ("family", "flags"), [*((family, "") for family in [*FAMILIES, HYBRID]), ("llama", "--method llama3")]
+)
+def test_a_family_gives_our_probabilities_beyond_its_old_length(family, flags, mlx, cli, tmp_path):
+    """Each is extended as `extend` chooses, and Llama also as recall training does."""
+    save_small(family, tmp_path / "source")
+    cli(f"extend source long --max-length {EXTENDED} --stock {flags}")
+    cli(f"export long model.gguf --converter {CONVERTER} --outtype f32")
+    cli("export long plain --for mlx")
+    reference = reference_of("long")
 
     with llama_server(tmp_path / "model.gguf", EXTENDED) as url:
         reports = [compare_served(reference, Server(url))]
