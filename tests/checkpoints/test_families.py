@@ -86,9 +86,10 @@ def test_the_gated_norm_goes_by_group(family):
 
 def test_dtype_and_placement(tmp_path):
     stock("qwen3").bfloat16().save_pretrained(tmp_path)
-    model = lc.from_checkpoint(tmp_path)
+    model = lc.from_checkpoint(tmp_path, dtype="auto")
     assert model.dtype == lc.to_stock(model).dtype == torch.bfloat16
-    model = lc.from_checkpoint(tmp_path, dtype=torch.float32)
+    model = lc.from_checkpoint(tmp_path)
+    assert model.dtype == torch.float32
     places = {"model.embed_tokens": "cpu", "model.layers": "disk", "model.norm": "disk", "lm_head": "cpu"}
     offloaded = lc.from_checkpoint(tmp_path, dtype=torch.float32, device_map=places, offload_folder=tmp_path / "disk")
     assert offloaded.model.norm.weight.is_meta

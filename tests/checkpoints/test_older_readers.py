@@ -162,7 +162,7 @@ def test_they_go_through_training_and_extension_without_the_source(cli):
         Path("llama", name).write_text(name)
     cli("train --model llama --data texts --output_dir tuned --max_steps 1 --eval_documents 0 --lora_rank 2")
     shutil.rmtree("llama")
-    cli("extend tuned longer --max-length 128")
+    cli("extend tuned longer --max-length 128 --method yarn")
     cli("export longer plain")
     assert all(Path("plain", name).read_text() == name for name in ("LICENSE", "tokenizer.model"))
 

@@ -61,7 +61,8 @@ def stock_config(ours: BackboneConfig) -> tuple[Family, PreTrainedConfig]:
     """Find a stock family that fits, and its config. It fits if that config, read back, describes the same model."""
     if ours.self_extend:
         raise InputError(
-            "self_extend has no stock form. To get stock weights that recall, train the model first: "
+            "self_extend has no stock form. `extend --stock` gives one without training, but with less recall. "
+            "To get stock weights that recall, train the model first: "
             "hf-longctx train --model MODEL --objective recall --data YOUR_TEXT --output_dir OUTPUT"
         )
     if ours.source_family in FAMILIES:
