@@ -210,3 +210,8 @@ def test_plots_and_cards_are_written_under_a_lock(cli):
     for output, line in (lines | {"llama": "eval compare run --card"}).items():
         with locked(Path(output)):
             assert "Another run" in cli(f"{line} {output}", fails=True)
+
+
+def test_a_question_with_half_an_emoji_is_named(cli):
+    Path("q.jsonl").write_text(r'{"context": "cut here \ud83d", "question": "Where?", "answer": "here"}')
+    assert "q.jsonl, line 1" in cli("eval qa llama llama --data q.jsonl", fails=True)

@@ -12,7 +12,7 @@ from benchmarks import families
 from benchmarks.families import DOCUMENTS, LONG, PACKED
 from benchmarks.small_families import small_model
 from hf_longctx.compat import CACHE
-from tests.helpers import close, logits
+from tests.helpers import close, logits, tokenizer
 
 
 def pair(family, **fields):
@@ -112,6 +112,17 @@ def test_generation_across_the_trained_length_is_the_same_with_and_without_the_c
     close(torch.stack(found), torch.stack(wanted))
     prefix = generated(LONG[:, :20], max_new_tokens=1)[CACHE]
     close(generated(LONG, max_new_tokens=1, **{CACHE: prefix}).logits[0], generated(LONG, max_new_tokens=1).logits[0])
+
+
+@pytest.mark.parametrize("method", ["longrope", "dynamic"])
+def test_a_question_across_the_trained_length_gets_the_logits_that_it_gets_alone(method):
+    model, last, found = lc.extend_context(pair("olmo2")[0], 128, method), [], []
+    model.lm_head.register_forward_hook(lambda _, __, output: last.append(output[0, -1].clone()))
+    for keep in (True, False):
+        opened = lc.OpenText(model, tokenizer(), "Boats leave at six.", chat=False, keep=keep)
+        opened.ask("When do the boats leave the pier?", max_new_tokens=1)
+        found.append(last[-1])
+    close(*found)
 
 
 def test_gpt_oss_in_mxfp4_opens_trains_and_saves_plain_weights(tmp_path):
