@@ -150,7 +150,10 @@ def examples(source: Source, skip: bool = False) -> Iterator[tuple[str, str, Exa
             blank = isinstance(example, Text) and not example.text.strip()
             names = ", ".join(map(brief, sorted(unread)[:8]))
             notes = {f"these fields are not read: {names}" if unread else "", getattr(record, "note", "")} - {""}
-            yield where, shape, "rejected" if example is None else "empty" if blank else example, notes
+            if example is None:
+                yield where, shape, "rejected", notes
+            else:
+                yield where, shape, "empty" if blank else example, notes
 
 
 def texts_of(source: Source, skip: bool = False) -> list[str]:

@@ -6,8 +6,9 @@ import shutil
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
+from hf_longctx.evaluation.perplexity import PerplexityReport
 from hf_longctx.evaluation.reports import plots, tables
 from hf_longctx.evaluation.reports.migration import migrated
 from hf_longctx.hub.folder import FACTS, read_json, update_card
@@ -122,14 +123,16 @@ def add_matching(folder: Path, found: dict[str, list[Report]], revision: str) ->
 
 def is_mostly_chance(report: Report) -> bool:
     """Whether this is a perplexity that rests on too few tokens for a card."""
-    if report["kind"] != "perplexity":
+    if not _is_perplexity(report):
         return False
     return report["tokens"] < _FEWEST_TOKENS or not _without_thin_spans(report)["positions"]
 
 
-def _without_thin_spans(report: Report) -> Report:
-    if report["kind"] != "perplexity":
-        return report
+def _is_perplexity(report: Report) -> TypeGuard[PerplexityReport]:
+    return report["kind"] == "perplexity"
+
+
+def _without_thin_spans(report: PerplexityReport) -> PerplexityReport:
     return report | {"positions": [span for span in report["positions"] if span["tokens"] >= _FEWEST_IN_A_SPAN]}
 
 
@@ -137,7 +140,7 @@ def add_to_card(folder: Path, reports: Sequence[Report], own: Report) -> None:
     """Add reports of one kind to the card in `folder`. `own` is the one on that folder's model."""
     kind, data = own["kind"], own["data"] if isinstance(own["data"], list) else [own["data"]]
     update_card(folder)  # or refuse, before a plot is written
-    reports = [_without_thin_spans(report) for report in reports]
+    reports = [_without_thin_spans(report) if _is_perplexity(report) else report for report in reports]
     image = f"{kind}.png" if _plot_if_possible(reports, folder / f"{kind}.png") else None
     names = ", ".join(public_name(str(name)) for name in data if name) or "unnamed text"
     section = table(reports)._asdict() | {"data": names, "plot": image, "metrics": headline(own)}

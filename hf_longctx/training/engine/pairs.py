@@ -119,7 +119,11 @@ class PairLoss:
         scores = []
         with evaluating(model):
             for batch in progress(loader, "Scoring the reference", disable=trainer.args.disable_tqdm):
-                own = score(batch) if group is None else [*map(score, ranks.batches_of(group, batch))][group.rank()]
+                if group is None:
+                    own = score(batch)
+                else:  # the ranks of a group read each of their batches together
+                    together = [score(shared) for shared in ranks.batches_of(group, batch)]
+                    own = together[group.rank()]
                 scores.append(accelerator.gather_for_metrics(own))
         for name, parts in zip(_SCORES, zip(*scores)):
             pairs = pairs.add_column(name, torch.cat(parts).tolist())

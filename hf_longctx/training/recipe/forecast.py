@@ -44,8 +44,8 @@ class Forecast(TypedDict):
 
 def forecast(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> Forecast:
     args, is_stream = plan.training_arguments(), plan.stage.streams()
-    rows, memory = None if is_stream or data.rows is None else len(data.rows), step_memory(plan, args)
-    steps = args.max_steps if args.max_steps > 0 else _steps_for(rows, args) if rows else None
+    rows = None if is_stream or data.rows is None else len(data.rows)
+    memory = step_memory(plan, args)
     fits = memory is None or memory.needed <= memory.present
     clock = _try_phases(plan, tokenizer, data) if plan.stage.trains and fits else _Clock()
     return {
@@ -53,7 +53,7 @@ def forecast(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageDat
         "max_length": plan.length,
         "tokens": None if is_stream else sum(map(_tokens_in, data.parts if data.rows is None else [data.rows])),
         "rows": rows,
-        "steps": clock.steps or (steps if plan.stage.trains else None),
+        "steps": clock.steps or (_steps_for(rows, args) if plan.stage.trains else None),
         "memory_bytes": memory.needed if memory else None,
         "device_bytes": memory.present if memory else None,
         "seconds": clock.seconds if clock.steps else None,
@@ -65,7 +65,11 @@ def _tokens_in(rows: Rows) -> int:
     return sum(int(document_lengths(rows, name).sum()) for name in names)
 
 
-def _steps_for(rows: int, args: TrainingArguments) -> int:
+def _steps_for(rows: int | None, args: TrainingArguments) -> int | None:
+    if args.max_steps > 0:
+        return args.max_steps
+    if not rows:
+        return None
     rounded = math.floor if args.dataloader_drop_last else math.ceil
     batches = rounded(rows / (args.train_batch_size * args.world_size))
     return math.ceil(args.num_train_epochs * max(math.ceil(batches / args.gradient_accumulation_steps), 1))

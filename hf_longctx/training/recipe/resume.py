@@ -98,21 +98,26 @@ def _as_it_began(recipe: Recipe, index: int, run: Stored) -> StageSettings:
     stored = run["stages"][index]
     settings = _with_precision(recipe.stages[index], may_mix=bool(stored.get("bf16")))
     defaults = settings.stage.default_arguments().keys() - settings.given  # a later release may have others
-    if not (run["format_version"] == 1 and stored["objective"] == "recall"):  # which stored values that it never used
+    stored_unused_values = run["format_version"] == 1 and stored["objective"] == "recall"
+    if not stored_unused_values:
         settings = _with_arguments(settings, {name: stored[name] for name in defaults if name in stored})
 
-    # What was stored is read as a recipe is, so that 16k equals 16384.
-    began = {"objective": stored["objective"]}
-    for group in (settings.stage, settings.arguments) if stored["objective"] == settings.stage.objective else ():
-        values = {n: v for n, v in stored.items() if n in type(group).model_fields and not _NOT_STORED.fullmatch(n)}
-        began |= {name: value for name, value in _kept(group.read(values, stored["model"])).items() if name in stored}
-    began |= {name: stored[name] for name in _kept(recipe.run) if name in stored}
+    began = {name: stored[name] for name in ("objective", *_kept(recipe.run)) if name in stored}
+    if stored["objective"] == settings.stage.objective:  # another kind of stage could not read the rest
+        began |= _read_again(type(settings.stage), stored) | _read_again(type(settings.arguments), stored)
 
     for name, value in _kept(recipe.run, settings.stage, settings.arguments).items():
         if name not in defaults and began.get(name, value) != value:
             change = f"in stage {index + 1}, {name} was {began[name]!r}"
             raise InputError(f"Cannot resume {recipe.run.output} with other settings: {change}.")
     return settings
+
+
+def _read_again(group: type[Settings], stored: Stored) -> dict[str, Any]:
+    """Read a group's stored settings as those of a recipe are read, so that 16k equals 16384."""
+    names = [name for name in stored if name in group.model_fields and not _NOT_STORED.fullmatch(name)]
+    read = _kept(group.read({name: stored[name] for name in names}, stored["model"]))
+    return {name: read[name] for name in names if name in read}
 
 
 def _kept(*groups: Settings) -> dict[str, Any]:

@@ -69,8 +69,9 @@ def _set_aside(plan: StagePlan, parts: list[Dataset]) -> tuple[list[Dataset], li
         wanted = 0 if is_old else plan.verdict_tokens * own // count
         parts[index], held = hold_out(parts[index], own, plan.length, wanted, keep_copies=is_old)
         others = [other for other in range(len(parts)) if other != index]
-        for other in () if is_old else others:
-            parts[other] = without_endings(parts[other], held)
+        if not is_old:
+            for other in others:
+                parts[other] = without_endings(parts[other], held)
         aside += mask_seen(held, [parts[other] for other in others])
     return parts, aside
 
