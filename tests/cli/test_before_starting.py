@@ -86,7 +86,7 @@ def test_lengths(cli):
 def test_plan_leads_with_its_answer(cli):
     line = "plan llama --length 1k --memory 1GB"
     found, (first, second, *_) = cli(f"{line} --json"), cli(line).splitlines()
-    assert f"At 1,024 tokens, training needs about {sum(found['training_bytes'].values()) / 1e6:.3g} MB" in first
+    assert f"At 1,024 tokens, training needs about {found['training_bytes']['peak'] / 1e6:.3g} MB" in first
     assert f"{max(way['length'] for way in found['fits']):,} tokens" in second
 
 

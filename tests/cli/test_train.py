@@ -60,7 +60,8 @@ def test_a_new_hybrid_from_a_recipe_with_flags_on_top(cli):
     out = cli("train r.yaml --max_length 48 --max_steps 3 --eval_data texts/b.txt --output_dir out")
     assert "Held-out perplexity by position" in out
     assert json.loads(Path("out/report.json").read_text())["log"][-1]["step"] == 3
-    assert cli("generate out --file texts/a.txt --max-length 1024 --max-new-tokens 3 --json")["prompt_tokens"] == 780
+    (reply,) = cli("generate out --file texts/a.txt --max-length 1024 --max-new-tokens 3 --json")["answers"]
+    assert reply["prompt_tokens"] == 780
 
 
 def test_streaming(cli):
