@@ -2,6 +2,7 @@
 
 import functools
 import time
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from hf_longctx.ops.linear import project
 # The layers of Mamba-130m, Mamba2-130m and SmolLM2-135M, a hybrid of the last two kinds, and Qwen3.5-0.8B's
 # Gated DeltaNet layers with next to no MLP.
 SHAPES: dict[str, dict[str, Any]] = {
-    "mamba": {"hidden_size": 768, "state_size": 16},
+    "mamba": {"hidden_size": 768, "state_size": 16, "use_mambapy": bool(find_spec("mambapy"))},
     "mamba2": {"hidden_size": 768, "state_size": 128, "num_heads": 24, "head_dim": 64, "n_groups": 1},
     "llama": {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3},
     "bamba": {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12, "num_key_value_heads": 4}
