@@ -22,7 +22,13 @@ def book(cli):
     Path("book.txt").write_text(prose(4000).replace(". ", ".\n"))
 
 
-def test_the_command_and_files_as_windows_saves_them(cli, book):
+@pytest.fixture
+def no_plots(monkeypatch):
+    """A plot of recall takes over a second, so only the tests of cards draw one."""
+    monkeypatch.setattr("hf_longctx.evaluation.reports.files.plot", lambda *_: None)
+
+
+def test_the_command_and_files_as_windows_saves_them(cli, book, no_plots):
     Path("windows.txt").write_bytes(b"\xef\xbb\xbf" + Path("book.txt").read_bytes().replace(b"\n", b"\r\n"))
     clean, windows = (cli(f"eval recall llama --data {n}.txt --lengths 640,1k --json") for n in ("book", "windows"))
     assert clean["lengths"] == windows["lengths"] and [row["length"] for row in clean["lengths"]] == [640, 1024]
@@ -35,7 +41,7 @@ def test_the_default_text_is_none_that_a_recipe_trains_on(cli, book):
     assert report["data"] == [STAND_IN, "mine.jsonl"] and report["lengths"][0]["kinds"]["own"]["samples"] == 1
 
 
-def test_a_failed_verdict_keeps_the_model_and_exits_with_3(cli, book, capsys, monkeypatch):
+def test_a_failed_verdict_keeps_the_model_and_exits_with_3(cli, book, no_plots, capsys, monkeypatch):
     monkeypatch.setattr(judging, "MOST_RISE", -0.5)  # no model halves its perplexity
     for command in ("extend llama out --max-length 640 --verdict", "eval verdict llama out"):
         with pytest.raises(SystemExit, match="3"):
@@ -52,14 +58,16 @@ def test_extend_gives_a_verdict_on_request(cli, book):
     assert verdict["sentence"] in Path("out/README.md").read_text().replace("\\", "").replace("&#x27;", "'")
 
 
+@pytest.mark.slow
 def test_the_verdicts_of_several_models_are_compared_on_one_card(cli, book):
     judged = "--verdict --data book.txt --samples 1 --json"
     grouped = cli(f"extend llama grouped --max-length 1024 --method self_extend {judged}")["verdict"]
     training = "--max_length 1024 --row_length 32 --max_steps 1 --data texts --eval_data book.txt --verdict_rows 1"
-    tuned = cli(f"train --model llama {training} --output_dir tuned --json")["verdict"]
+    tuned = cli(f"train --model llama --method yarn {training} --output_dir tuned --json")["verdict"]
     assert cli("eval compare grouped tuned --card tuned --json") == {"verdict": [grouped, tuned]}
     card = Path("tuned/README.md").read_text().replace("\\", "").replace("&#x27;", "'")
     assert "| floor | original at 512 | grouped at 1,024 | tuned at 1,024 |" in card
+    assert "(verdict.png)" in card and Path("tuned/verdict.png").read_bytes().startswith(b"\x89PNG")
     assert f"- grouped: {grouped['sentence']}" in card and f"\n{tuned['sentence']}\n" in card
 
     Path("other.txt").write_text(Path("book.txt").read_text()[1000:])
@@ -72,14 +80,14 @@ def test_the_verdicts_of_several_models_are_compared_on_one_card(cli, book):
 
 
 @pytest.mark.parametrize("files", [1, 40])
-def test_fine_tuning_is_judged_on_the_rows_that_extend_reads(files, cli, book):
+def test_fine_tuning_is_judged_on_the_rows_that_extend_reads(files, cli, book, no_plots):
     lines = Path("book.txt").read_text().splitlines()
     Path("held").mkdir()
     for number in range(files):
         Path(f"held/{number:02}.txt").write_text("\n".join(lines[number::files]))
     extended = cli("extend llama extended --max-length 640 --verdict --data held --samples 2 --json")["verdict"]
     training = "--max_length 640 --row_length 32 --max_steps 1 --data texts --eval_data held --verdict_rows 2"
-    tuned = cli(f"train --model llama {training} --output_dir tuned --json")["verdict"]
+    tuned = cli(f"train --model llama --method yarn {training} --output_dir tuned --json")["verdict"]
     assert tuned["data"] == ["held"] and tuned["original"] == extended["original"]
 
 
@@ -122,9 +130,9 @@ def test_the_stand_in_text_is_in_no_built_in_corpus():
     ],
     ids=["too little", "an earlier stage's", "trained on", "trained on in part"],
 )
-def test_the_verdict_reads_no_text_that_a_stage_trained_on(stages, wanted, cli, book):
+def test_the_verdict_reads_no_text_that_a_stage_trained_on(stages, wanted, cli, book, no_plots):
     shared = "model: llama\nmax_length: 640\nrow_length: 32\nmax_steps: 1\neval_documents: 1\nverdict_rows: 1"
-    Path("r.yaml").write_text(f"{shared}\nstages: {stages}")
+    Path("r.yaml").write_text(f"{shared}\nmethod: yarn\nstages: {stages}")
     (name,) = cli("train r.yaml --output_dir out --json")["verdict"]["data"]
     assert wanted in name and wanted in Path("out/README.md").read_text().replace("\\", "")
 

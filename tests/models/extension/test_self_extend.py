@@ -109,5 +109,5 @@ def test_what_it_cannot_do_is_refused():
         lc.extend_context(tiny_config(), 128, "self_extend", group_size=2)
     with pytest.raises(lc.InputError, match="below the trained length"):
         lc.extend_context(tiny_config(), 128, "self_extend", neighbor_window=32)
-    with pytest.raises(lc.InputError, match="sliding window"):
-        lc.extend_context(tiny_config(sliding_window=8), 128, "self_extend")
+    with pytest.raises(lc.InputError, match="window with sinks"):
+        lc.extend_context(tiny_config(sliding_window=8, sink_tokens=2), 128, "self_extend")
