@@ -11,7 +11,7 @@ import pytest
 import hf_longctx as lc
 from hf_longctx.cli import main
 from hf_longctx.outputs.whole import locked
-from tests.helpers import close, logits, stock, tokens
+from tests.helpers import close, logits, stock, tiny, tokens
 
 TRAIN = "train --model llama --output_dir out --max_steps 1 --json"
 UNMEASURED = f"{TRAIN} --eval_documents 0"
@@ -51,6 +51,14 @@ def test_an_extension_without_a_method_begins_with_recall_on_the_same_text(cli, 
 def test_a_stage_that_can_have_no_recall_stage_trains_its_extension_itself(cli, caplog):
     report = cli(f"{UNMEASURED} --data texts --max_length 64 --streaming")
     assert not report["earlier_stages"] and "No recall stage can go before stage 1" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "window"), [("decoder", None), ("hybrid", 9)])
+def test_a_model_with_a_window_in_every_layer_reaches_max_length(kind, window, cli):
+    tiny(kind, sliding_window=9).save_pretrained("llama")
+    cli(f"{UNMEASURED} --data texts --max_length 64")
+    config = lc.from_checkpoint("out").config
+    assert (config.context_length, config.sliding_window) == (64, window)
 
 
 def test_a_stopped_run_of_the_first_format_gets_no_recall_stage_and_keeps_its_pairs(cli, caplog):

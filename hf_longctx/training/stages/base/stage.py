@@ -10,6 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArgum
 from hf_longctx.data.corpus import Objective as Shape
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.extension import untrained_method
+from hf_longctx.models.extension.methods import methods_with
 from hf_longctx.training.edits.lora import Lora
 from hf_longctx.training.engine.phases import Numbers, Phase
 from hf_longctx.training.settings.fields import Dtype, Length, Settings, SourceSetting
@@ -80,9 +82,9 @@ class Stage(Settings):
         """Extend if the stage needs a longer context than `config` has, or names another method than the one before."""
         asked = self.method, self.method_params
         is_new = any(asked) and (earlier is None or asked != (earlier.method, earlier.method_params))
-        if not is_new and (config.length_limit is None or length <= config.context_length):
+        if not is_new and (not config.uses_rope or length <= config.context_length):
             return None
-        method = self.method or (config.extension or {}).get("method", "yarn")
+        method = self.method or (config.extension or {}).get("method") or _default_method(config)
         return {"max_length": length, "method": method, **(self.method_params or {})}
 
     def check(self, plan: StagePlan) -> None:
@@ -121,3 +123,9 @@ class Stage(Settings):
         if not self.data:
             raise InputError("Give the data to train on.")
         return self
+
+
+def _default_method(config: BackboneConfig) -> str:
+    """YaRN, unless the model is built around its windows, which `extend` would keep too."""
+    method = untrained_method(config)
+    return method if method in methods_with("window") else "yarn"
