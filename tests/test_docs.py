@@ -68,6 +68,7 @@ def test_every_link_leads_to_its_file_and_its_heading():
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=named)
 def test_the_python_runs_and_the_recipes_and_commands_are_valid(page, cli):
+    stock("llama", eos_token_id=0, bos_token_id=None, max_position_embeddings=96).save_pretrained("llama")
     text, names = _HUB_MODEL.sub("llama", page.read_text("utf-8")), {}
     for code in blocks(text, "python"):
         exec(code.replace("builtin:python", "texts"), names)

@@ -28,7 +28,8 @@ def eager(model):
 
 @pytest.mark.parametrize("family", ["gemma4_text", "gemma3n_text"])
 def test_layers_that_share_keys(family):
-    model, theirs = pair(family)
+    """With larger weights, Gemma 4's own gradients in float32 are 1e-4 away from those in float64."""
+    model, theirs = pair(family, initializer_range=0.05)
     assert model.config.num_kv_shared_layers == 2
     for check in (families.check_passes, families.check_gradients, families.check_generation):
         check(model, theirs)

@@ -42,7 +42,7 @@ def test_the_type_and_the_stop_tokens_are_the_whole_model_s(tmp_path):
     whole = small_model("gemma3").to(torch.bfloat16)
     whole.generation_config.eos_token_id = [1, 7]
     whole.save_pretrained(tmp_path)
-    model = lc.from_checkpoint(tmp_path, use_cache=False)
+    model = lc.from_checkpoint(tmp_path, dtype="auto", use_cache=False)
     assert (model.dtype, model.generation_config.eos_token_id, model.config.use_cache) == (
         torch.bfloat16,
         [1, 7],
@@ -94,7 +94,7 @@ def test_a_second_stage_goes_on_from_a_text_model_that_has_a_form_of_ours(cli):
     """The first stage saves a plain Mistral, which the second reads onto our backbone."""
     small_model("mistral3").save_pretrained("whole")
     tokenizer().save_pretrained("whole")
-    shared = "model: whole\ndata: texts\nmax_steps: 1\neval_documents: 0\nlearning_rate: 1e-9"
+    shared = "model: whole\ndata: texts\nmax_steps: 1\neval_documents: 0\nlearning_rate: 1e-9\nmethod: yarn"
     Path("r.yaml").write_text(f"{shared}\nstages: [{{max_length: 64}}, {{max_length: 128}}]")
     cli("train r.yaml --output_dir out")
     model = lc.from_checkpoint("out")

@@ -212,7 +212,7 @@ def test_bad_input_changes_nothing(options, message):
 
 
 def test_the_command(cli):
-    cli(f"extend llama long --max-length {LENGTH} --dtype bfloat16")
+    cli(f"extend llama long --max-length {LENGTH} --method yarn --dtype bfloat16")
     report = cli("window long short --data texts --keep 0.3 --window 16 --samples 1 --json")
     model = lc.from_checkpoint("short", dtype="auto")
     assert model.config.full_attention_layers == report["full_layers"] and model.config.sliding_window == 16
