@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -36,6 +37,13 @@ def _fresh():
 
     torch.manual_seed(0)
     say_once.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Hide older objects from the garbage collector. Each phase of training calls it, which took most of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

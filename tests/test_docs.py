@@ -45,6 +45,11 @@ def named(page):
     return page.relative_to(ROOT).as_posix()
 
 
+def slow_if_it_trains(page):
+    trains = any("train_recall(" in code for code in blocks(page.read_text("utf-8"), "python"))
+    return pytest.param(page, marks=[pytest.mark.slow] if trains else [])
+
+
 @pytest.fixture(autouse=True)
 def _offline_and_restored(monkeypatch):
     """adding.md and stages.md add to these tables."""
@@ -66,7 +71,7 @@ def test_every_link_leads_to_its_file_and_its_heading():
     assert {named(page): links for page in PAGES if (links := broken_links(page))} == {}
 
 
-@pytest.mark.parametrize("page", WITH_CODE, ids=named)
+@pytest.mark.parametrize("page", [slow_if_it_trains(page) for page in WITH_CODE], ids=named)
 def test_the_python_runs_and_the_recipes_and_commands_are_valid(page, cli):
     stock("llama", eos_token_id=0, bos_token_id=None, max_position_embeddings=96).save_pretrained("llama")
     text, names = _HUB_MODEL.sub("llama", page.read_text("utf-8")), {}
