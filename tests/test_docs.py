@@ -120,8 +120,8 @@ def check_command(words):
 
 
 def runs_here(words):
-    """Whether a command needs no server, no model that can write, and no recipe. Recipes have tests of their own."""
-    needs_more = {"doctor", "--server", "--writer"} & set(words) or any(word.endswith(".yaml") for word in words)
+    """Whether a command needs no server, converter, writing model or recipe. Those have tests of their own."""
+    needs_more = {"doctor", "--server", "--writer"} & set(words) or any(w.endswith((".yaml", ".gguf")) for w in words)
     return not needs_more and (words[0] != "push" or "--dry-run" in words)
 
 

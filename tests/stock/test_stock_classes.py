@@ -30,7 +30,8 @@ def pair(family, **fields):
 
 @pytest.mark.parametrize("family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in DECODERS])
 def test_the_main_job(family):
-    assert families.outcome(family) == ("works", "as its stock class")
+    remark = ", with RoPE only in its windows, which stays as it is" if family == "cohere2" else ""
+    assert families.outcome(family) == ("works", f"as its stock class{remark}")
 
 
 def test_it_is_of_the_stock_class_and_changes_no_other_model():
