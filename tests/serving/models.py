@@ -36,7 +36,7 @@ FAMILIES = {
     "olmo3": {"sliding_window": 24, "num_hidden_layers": 4},
     "lfm2": {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 8},
     "falcon_h1": _MAMBA
-    | {"mamba_d_ssm": 128, "key_multiplier": 0.7, "lm_head_multiplier": 0.8}
+    | {"mamba_d_ssm": 128, "key_multiplier": 0.7, "lm_head_multiplier": 0.8, "attention_in_multiplier": 1.2}
     | {"tie_word_embeddings": True},
 }
 _QWEN = {"qwen2": ("qwen2", Qwen2Tokenizer), "qwen3_5_text": ("qwen35", Qwen3_5Tokenizer)}

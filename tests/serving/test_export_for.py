@@ -67,6 +67,7 @@ def test_the_output_and_the_card_say_which_servers_run_it(cli):
     ("family", "server", "fields"),
     [
         ("qwen3_5_text", "mlx", {}),
+        ("falcon_h1", "mlx", {}),
         ("falcon_h1", "llama.cpp", {"tie_word_embeddings": True}),
     ],
 )

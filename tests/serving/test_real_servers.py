@@ -70,11 +70,10 @@ def test_a_family_gives_our_probabilities_beyond_its_old_length(family, flags, m
 
 
 @pytest.mark.parametrize(
-    ("family", "fields", "method", "cause"),
-    [("qwen3_moe", {}, "yarn", "extension"), ("mistral", {"sliding_window": 48}, "abf", "window")],
+    ("family", "method", "cause"), [("qwen3_moe", "yarn", "extension"), ("mistral", "sliding_window", "window")]
 )
-def test_what_is_refused_for_mlx_is_another_model_there(family, fields, method, cause, mlx, tmp_path):
-    model = extended(save_small(family, tmp_path / "source", **fields), tmp_path / "long", method=method)
+def test_what_is_refused_for_mlx_is_another_model_there(family, method, cause, mlx, tmp_path):
+    model = extended(save_small(family, tmp_path / "source"), tmp_path / "long", method=method)
     with pytest.raises(InputError, match="mlx does not apply"):
         rewrite(model, tmp_path / "plain", stock=True, server="mlx")
     rewrite(model, tmp_path / "plain", stock=True)

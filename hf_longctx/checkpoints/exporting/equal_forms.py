@@ -1,5 +1,6 @@
 """Puts a model into another form that computes the same, where that is the form that servers read."""
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -11,18 +12,46 @@ _MLX_NAMES = {"qwen3_5_text": "qwen3_5"}
 _OF_THE_WHOLE = ("architectures", "tie_word_embeddings", "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def wants_own_form(family: str, config: PreTrainedConfig) -> str | None:
-    """The server that reads this model only in a form that others are better without, if there is one."""
-    if family in _MLX_NAMES:
-        return "mlx"
-    return "llama.cpp" if family == "falcon_h1" and config.tie_word_embeddings else None
+def wants_own_form(server: str, family: str, config: PreTrainedConfig) -> bool:
+    """Whether the server reads this model only in a form that others are better without."""
+    if server == "mlx":
+        return family in (*_MLX_NAMES, "falcon_h1")
+    if server == "llama.cpp" and family == "phi3":
+        return config.rope_parameters["rope_type"] == "longrope"
+    return server == "llama.cpp" and family == "falcon_h1" and config.tie_word_embeddings
 
 
 def untie_for_llama_cpp(model: PreTrainedModel) -> None:
     """Give Falcon-H1 a head of its own. The converter folds one multiplier into the head and another into the table."""
-    if wants_own_form(model.config.model_type, model.config) == "llama.cpp":
+    if model.config.model_type == "falcon_h1" and model.config.tie_word_embeddings:
         model.config.tie_word_embeddings = False
         model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+
+
+def repeat_scaling_for_llama_cpp(config: Fields) -> None:
+    """Edit a config.json, so that the converter finds Phi-3's scaling.
+
+    It looks for `rope_scaling` in the config as transformers has read it, and transformers 5 renames that field.
+    What stands under `lm_config` comes through as it is, and the converter adds it to the other fields.
+    """
+    if config["model_type"] == "phi3" and config.get("rope_scaling"):
+        config["lm_config"] = {"rope_scaling": config["rope_scaling"]}
+
+
+@torch.no_grad()
+def fold_multipliers_for_mlx(model: PreTrainedModel) -> None:
+    """Put two of Falcon-H1's multipliers into its weights. MLX drops the keys' one, and the input's for the values."""
+    config = model.config
+    if config.model_type != "falcon_h1":
+        return
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
+            projection.weight.data = projection.weight * config.attention_in_multiplier
+        for parameter in attention.k_proj.parameters():
+            parameter.data = parameter * config.key_multiplier
+        layer.attention_in_multiplier = attention.key_multiplier = 1.0
+    config.attention_in_multiplier = config.key_multiplier = 1.0
 
 
 def name_for_mlx(config: Fields) -> None:

@@ -7,7 +7,12 @@ from typing import TypedDict
 from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.checkpoints.adapters.adapter import bases_of
-from hf_longctx.checkpoints.exporting.equal_forms import name_for_mlx, untie_for_llama_cpp
+from hf_longctx.checkpoints.exporting.equal_forms import (
+    fold_multipliers_for_mlx,
+    name_for_mlx,
+    repeat_scaling_for_llama_cpp,
+    untie_for_llama_cpp,
+)
 from hf_longctx.checkpoints.exporting.export import stock_config, to_stock
 from hf_longctx.checkpoints.exporting.older_readers import edit_config
 from hf_longctx.checkpoints.exporting.servers import check_served, readings
@@ -23,6 +28,10 @@ from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import extend_context
 from hf_longctx.models.publishing import facts_of
 from hf_longctx.outputs.whole import new_folder
+
+# What gives an export the form that one server needs.
+_EDITS_OF_WEIGHTS = {"llama.cpp": untie_for_llama_cpp, "mlx": fold_multipliers_for_mlx}
+_EDITS_OF_CONFIG = {"llama.cpp": repeat_scaling_for_llama_cpp, "mlx": name_for_mlx}
 
 
 class Rewritten(TypedDict):
@@ -67,11 +76,11 @@ def rewrite(
         facts |= {"servers": servers} if servers else {}
         length = facts["context_length"]  # None without attention
 
-        if server == "llama.cpp":
-            untie_for_llama_cpp(result)
+        if server in _EDITS_OF_WEIGHTS:
+            _EDITS_OF_WEIGHTS[server](result)
         save(result, vocabulary, folder, length or 0)
-        if server == "mlx":
-            edit_config(folder / "config.json", name_for_mlx)
+        if server in _EDITS_OF_CONFIG:
+            edit_config(folder / "config.json", _EDITS_OF_CONFIG[server])
         if server and vocabulary:
             _check_tokenizer_kept(vocabulary, folder)
         for name in reversed(sources):  # an adapter may have its own

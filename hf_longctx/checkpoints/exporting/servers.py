@@ -100,7 +100,7 @@ def readings(config: BackboneConfig, made_for: str | None = None) -> dict[str, s
             found[server] = f"has not been checked with {family}"
         elif fault := _fault(server, config):
             found[server] = fault
-        elif server != made_for and server == wants_own_form(family, config):
+        elif server != made_for and wants_own_form(server, family, config):
             found[server] = f"needs an export that is made with --for {server}"
         else:
             found[server] = RUNS
