@@ -23,6 +23,7 @@ from hf_longctx.checkpoints.text_model import MULTIMODAL, text_config, text_mode
 from hf_longctx.compat import without_hub_kernels
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.extension import note_training
+from hf_longctx.models.internals import save_as_published
 from hf_longctx.models.stock.config import StockConfig, adopt_config, check_family, plain_config, refusal
 from hf_longctx.models.stock.probe import adopt_and_probe
 
@@ -49,7 +50,11 @@ def load_stock(name: str, hub: files.HubOptions, **options: Any) -> PreTrainedMo
         loaded = _load_text_model(name, hub, _config_of(fields), _with_eager(options))
     else:
         loaded = load_complete(AutoModelForCausalLM, name, **hub, **_with_eager(_unpacking(fields, options)))
-    model = _adopted(loaded[0] if options.get("output_loading_info") else loaded)
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    if _is_in_mxfp4(fields):
+        _cast_unpacked(model)
+        save_as_published(model)  # transformers 5.17 would try to pack the experts again, and lose them
+    model = _adopted(model)
     model.config.history = model.config.history or history_of(name, hub)
     note_training(model)
     return loaded
@@ -107,9 +112,20 @@ def _take_fields(config: PreTrainedConfig, options: Fields) -> None:
     config.update({name: options.pop(name) for name in options.keys() & config.to_dict().keys() - {"dtype"}})
 
 
+def _is_in_mxfp4(fields: Fields) -> bool:
+    return (fields.get("quantization_config") or {}).get("quant_method") == "mxfp4"
+
+
+def _cast_unpacked(model: PreTrainedModel) -> None:
+    """Give the unpacked weights the model's type. transformers 5.17 leaves them in bfloat16."""
+    for parameter in model.parameters():
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = parameter.data.to(model.dtype)
+
+
 def _unpacking(fields: Fields, options: Fields) -> Fields:
     """Unpack weights that are in MXFP4, as gpt-oss's are. Packed, they cannot train, and need the Hub's kernels."""
-    if (fields.get("quantization_config") or {}).get("quant_method") != "mxfp4":
+    if not _is_in_mxfp4(fields):
         return options
     if options.get("quantization_config") and not isinstance(options["quantization_config"], Mxfp4Config):
         raise InputError("These weights are stored in MXFP4. Run `hf-longctx convert` first, and quantise its result.")

@@ -71,8 +71,8 @@ def test_an_extension_that_the_family_cannot_use_is_refused_and_undone(fault, me
         build(self, config)
         self.attention_scaling = 1.0 if self.rope_type == "default" else None
 
-    def compute_slower(config, **options):
-        return compute(config, **options)[0] / 100, 1.0
+    def compute_slower(*args, **options):
+        return compute(*args, **options)[0] / 100, 1.0
 
     if fault == "fails":
         monkeypatch.setattr(rotary, "__init__", build_failing)
