@@ -4,5 +4,4 @@ max_length: 8192
 objective: recall
 
 data: builtin:reference  # Python's language reference; or your own files and folders
-eval_documents: 2  # rows of the verdict
 output_dir: runs/quickstart

@@ -1,27 +1,30 @@
+import itertools
 import random
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 import hf_longctx as lc
 from hf_longctx.data.encode import Encoder
-from hf_longctx.evaluation import quiz
-from hf_longctx.models.extension import as_trained
-from hf_longctx.training.recall import facts, train
-from hf_longctx.training.recall.episodes import Episode, Piece, Scene, hidden_states
-from hf_longctx.training.recall.extension import recall_extension
-from hf_longctx.training.recall.matching import Effort, match
-from hf_longctx.training.recall.optimizer import RotatedAdam
-from hf_longctx.training.recall.reading import sample_keys
-from hf_longctx.training.recall.rows import LONG_ROWS, RowWriter
-from hf_longctx.training.recall.student import Student
+from hf_longctx.evaluation.quiz.question import Material
+from hf_longctx.evaluation.tasks import KINDS, words
+from hf_longctx.models.extension import as_trained, extension_fields
+from hf_longctx.training.recall import facts, questions
+from hf_longctx.training.recall.extension import recall_extensions
+from hf_longctx.training.recall.gains import HeadGains
+from hf_longctx.training.recall.loss import WEIGHTS, RecallLoss
+from hf_longctx.training.recall.practice import Practice, Row
+from hf_longctx.training.recall.reading import read_spread, stored_keys
 from hf_longctx.training.recall.text import Texts, own_texts
 from tests.flash import Calls
-from tests.helpers import DEVICE, close, logits, stock, tiny, tiny_config, tokenizer, tokens
+from tests.helpers import DEVICE, close, logits, stock, tiny, tiny_config, tokenizer, tokens, torchrun
 
 TRAINED = 256
-DOCUMENTS = [{"input_ids": tokens(size, seed=size).tolist()} for size in (3000, 40)]
+PROSE = "In 1871 the engineer Ada Whitlock finished a lighthouse on Skerry Point, where it guided the herring fleet. "
+DOCUMENTS = [{"input_ids": tokenizer()(PROSE * 30, add_special_tokens=False).input_ids}, {"input_ids": [40] * 40}]
 # Biases, windows in some layers, q and k norms, partial rotation beside Mamba, a gated output with offset norms,
 # attention inside a parallel mixer, and a convolution before attention.
 FAMILIES = ["llama", "qwen2", "qwen3", "bamba", "qwen3_5_text", "falcon_h1", "hybrid"]
@@ -33,119 +36,126 @@ def original(family, **fields):
     return lc.from_checkpoint(stock(family, max_position_embeddings=TRAINED, **fields))
 
 
-def writer(seed=0):
-    rng = random.Random(seed)
-    return RowWriter(Texts([DOCUMENTS]), [tokens(64).tolist()], facts.FactMaker(Encoder(tokenizer()), rng), rng)
+def practice(lengths, chat=False, seed=0):
+    vocabulary = tokenizer()
+    vocabulary.chat_template = vocabulary.chat_template if chat else None
+    return Practice(Texts([DOCUMENTS]), [DOCUMENTS[0]["input_ids"][:200]], Encoder(vocabulary), lengths, 12, seed)
 
 
-def student_of(model, std=0.0):
-    student = Student(model, as_trained(model.config), random.Random(0))
-    for parameter in student.parameters():
-        torch.nn.init.normal_(parameter, std=std)
-    return student
+def with_random_gains(model):
+    torch.manual_seed(1)
+    edit = HeadGains(torch.rand(model.config.head_dim) + 0.5)
+    for parameter in edit.attach(model.requires_grad_(False)).parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return edit
 
 
-def rows_read_by(student):
-    rows = writer().write(TRAINED, 1024, 2)
-    match(student, rows, Effort(1, 1, 0.0, 1.0), practised=False)
-    return rows
+def as_stock(model, family):
+    return model if family == "hybrid" else lc.to_stock(model)
 
 
-@pytest.mark.parametrize(("length", "seed"), [(40, 0), (1024, 1), (8192, 2), (10**6, 3)])
-def test_each_answer_of_a_row_is_a_copy_of_its_source(length, seed):
-    for row in writer(seed).write(TRAINED, length, 0).long:
-        ids, asking = torch.tensor(row.ids), (row.sources >= 0).nonzero()[:, 0]
-        assert len(row) == min(max(length, LONG_ROWS[0]), LONG_ROWS[-1]) and len(asking) > 50
-        assert torch.equal(ids[asking + 1], ids[row.sources[asking]]) and (row.sources[asking] < asking).all()
+@pytest.mark.parametrize("lengths", [(32, 40), (256, 1024), (2048, 8192), (2048, 10**9)])
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_row_fits_the_teacher_and_spans_up_to_the_new_length(lengths, chat):
+    rows = [practice(lengths, chat)[number] for number in range(12)]
+    for row in rows:
+        assert len(row.ids) == len(row.positions) <= lengths[0] and row.positions[-1] < lengths[1]
+        assert row.positions[0] == 0 and all(a < b for a, b in itertools.pairwise(row.positions))
+        assert all(0 <= place < len(row.ids) for place in [*row.held, *(place + 1 for place in row.answering)])
+    if lengths[0] > 32:
+        assert max(row.positions[-1] for row in rows) > lengths[1] / 2 and not all(row.has_gaps for row in rows)
+    assert rows[4] == practice(lengths, chat)[4] != practice(lengths, chat, seed=1)[4]
 
 
-def test_no_document_ends_between_a_fact_and_its_question():
-    rows, end = writer(), tokenizer().eos_token_id
-    rows.texts = Texts([[{"input_ids": [*range(40, 60), end]}]])
-    written = rows.write(TRAINED, 1024, 1)
-    assert all(end not in row.ids for row in written.long) and end in written.short[0].ids
+def test_each_answer_stands_in_a_source():
+    rows, decode = practice((2048, 8192)), tokenizer().decode
+    for row in (rows[0], rows[2], rows[4]):
+        runs = itertools.groupby(enumerate(row.answering), lambda pair: pair[1] - pair[0])
+        answers = [decode([row.ids[place + 1] for _, place in run]) for _, run in runs]
+        sources = re.sub(r"[.,]", "", decode(row.ids[: row.answering[0]]))
+        assert len(answers) > 2 and all(answer in sources for answer in answers)
 
 
-def test_the_model_s_own_texts_follow_the_seed_and_hold_no_special_token():
-    model, encoder = original("llama"), Encoder(tokenizer())
-    texts = own_texts(model, encoder, 64, seed=1)
-    assert texts == own_texts(model, encoder, 64, seed=1) != own_texts(model, encoder, 64, seed=2)
-    assert not {token for text in texts for token in text} & set(encoder.tokenizer.all_special_ids)
+def test_a_chat_model_practises_in_its_template_too():
+    rows = practice((2048, 8192), chat=True)
+    head, _ = rows.encoder.frame("", "", chat=True)
+    assert {rows[number].ids[: len(head)] == head for number in range(0, 24, 2)} == {True, False}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PROSE,
+        "Năm 1871, kỹ sư Nguyễn Văn An xây xong một ngọn hải đăng.",
+        "技師は明治四年に岬の上で大きな灯台を完成させた。",
+    ],
+)
+def test_questions_are_made_of_the_text_in_any_script(text):
+    rng, bare = random.Random(0), re.sub(r"\W", "", text)
+    for question, answer in (questions.gap_question(text, rng) for _ in range(20)):
+        assert answer.replace(" ", "") in bare and any(word in bare for word in question[:-1].split())
+    assert questions.gap_question("Too short.", rng) is None
+    assert "Ada" in questions.mined_wording("if {x} { a}b {0} then {{ }} return y", rng).format(key="Ada")
+
+
+def test_the_model_s_own_texts_follow_the_seed_and_go_on_without_special_tokens():
+    model, encoder, texts = original("llama"), Encoder(tokenizer()), Texts([DOCUMENTS])
+    written = own_texts(model, encoder, texts, 64, 8, seed=1)
+    assert written == own_texts(model, encoder, texts, 64, 8, seed=1) != own_texts(model, encoder, texts, 64, 8, seed=2)
+    assert len(written) == 4 and not {t for text in written for t in text[-16:]} & set(tokenizer().all_special_ids)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_folded_weights_compute_what_was_trained(family):
-    model = lc.extend_context(original(family), 1024)
-    student = student_of(model, std=0.05)
-    row = rows_read_by(student).long[0]
-    begin = 500 if family in FAMILIES[:3] else 0  # a piece has no recurrent state of what lies before it
-    (found,) = hidden_states(student, [Scene(student, row, [Piece(begin, row.ids[begin : begin + 40])])])
-    student.fold()
-    folded = model if family == "hybrid" else lc.to_stock(model)
-    close(model.lm_head(found), logits(folded, torch.tensor([row.ids[: begin + 40]], device=DEVICE))[0, begin:], 1e-4)
+    model, ids = lc.extend_context(original(family), 1024), tokens(1, 300)
+    edit = with_random_gains(model)
+    trained = model.lm_head(read_spread(model, Row(ids[0].tolist(), list(range(300))), {}))
+    edit.merge(model)
+    close(trained, logits(as_stock(model, family), ids)[0], 1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_within_its_length_the_teacher_is_the_original(family):
-    student = student_of(lc.extend_context(original(family), 1024), std=0.05)
-    row = rows_read_by(student).short[0]
-    (found,) = hidden_states(student, [Scene(student, row, [Piece(0, row.ids)])], teacher=True)
-    close(student.model.lm_head(found), logits(original(family), torch.tensor([row.ids], device=DEVICE))[0])
+def test_the_teacher_is_the_original(family, monkeypatch):
+    monkeypatch.setattr("hf_longctx.training.recall.loss.cpu_has_bfloat16", lambda: False)
+    model, ids = lc.extend_context(original(family), 1024), tokens(1, 60)
+    loss = RecallLoss(with_random_gains(model), extension_fields(as_trained(model)), {})
+    taught = loss.taught(model, Row(ids[0].tolist(), [*range(30), *range(900, 930)], held=list(range(60))))
+    close(model.lm_head(taught), logits(as_stock(original(family), family), ids)[0], 1e-4)
+    assert model.config.context_length == 1024
 
 
-def test_beyond_its_length_the_teacher_sees_far_keys_at_one_distance():
-    student = student_of(lc.extend_context(original("llama"), 1024))
-    layer, ones = student.layers[0], torch.ones(4)
-    q, k = (torch.randn(1, n, p.out_features, device=DEVICE) for n, p in ((1, layer.q_proj), (4, layer.k_proj)))
-    far = student.view(torch.tensor([900]), torch.tensor([1, 30, 500, 890]), ones).teacher_scores(layer, q, k, -2.0)
-    near = student.view(torch.tensor([224]), torch.tensor([1, 71, 71, 214]), ones).teacher_scores(layer, q, k, 0.0)
-    close(far, near + torch.tensor([0, -2, -2, 0], device=DEVICE), 1e-4)
+@pytest.mark.parametrize(("gap", "tolerance"), [(200, 1e-4), (4096, 0.02)])
+def test_stored_keys_stand_for_the_text_in_the_gaps(gap, tolerance):
+    """In a first layer a key depends on its token alone, so the stock model can read the whole row for comparison."""
+    model, ids = lc.extend_context(original("llama", num_hidden_layers=1), 8192), tokens(40).tolist()
+    row = Row(ids, [*range(20), *range(20 + gap, 40 + gap)])
+    found = model.lm_head(read_spread(model, row, stored_keys(model, [[50] * 30])))
+    whole = torch.tensor([ids[:20] + [50] * gap + ids[20:]], device=DEVICE)
+    close(found, logits(lc.to_stock(model), whole)[0, row.positions], tolerance)
 
 
-def test_sampled_keys_stand_for_the_whole_row():
-    keys, weights = sample_keys(10_000, [range(500, 600)], 2000, 3.0, random.Random(0))
-    assert set(keys[weights == 1].tolist()) == {*range(4), *range(500, 600)}
-    assert weights.sum() == pytest.approx(30_000, rel=0.05) and len(keys) < 2300
-
-
-def test_a_key_s_weight_counts_as_that_many_keys():
-    student = student_of(original("llama"), std=0.05)
-    layer, mixing = student.layers[0], student.mixings[0]
-    q, k = (torch.randn(1, n, p.out_features, device=DEVICE) for n, p in ((1, layer.q_proj), (2, layer.k_proj)))
-
-    def attended(chosen, weights):
-        view = student.view(torch.tensor([200]), torch.tensor([0, 77])[chosen], torch.tensor(weights))
-        return view.attend(layer, q, k[:, chosen], k[:, chosen], mixing)
-
-    close(attended([0, 1], [1.0, 3.0]), attended([0, 1, 1, 1], [1.0] * 4))
-
-
-def test_an_episode_reaches_any_length_at_the_same_cost():
-    rows, largest = rows_read_by(student_of(original("llama"))), []
+def test_a_step_costs_the_same_at_any_length():
+    largest = []
     for length in (4096, 4_000_000):
-        student = student_of(lc.extend_context(original("llama"), length))
-        episode = Episode(student, rows, writer().facts.group(2, most_tokens=128))
-        assert length / 16 < episode.quiz.views[False].queries.max() < length
+        model = lc.extend_context(original("llama"), length)
+        stored = stored_keys(model, [tokens(50).tolist()])
+        loss = RecallLoss(with_random_gains(model), extension_fields(as_trained(model)), stored)
         with Calls() as calls:
-            sum(episode.losses().values()).backward()
+            loss(model, [practice((TRAINED, length))[0]])["loss"].backward()
         largest.append(calls.largest)
     assert largest[0] == largest[1]
 
 
 @pytest.mark.parametrize("family", [*(pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES[:-1]), "hybrid"])
-def test_training_changes_only_queries_and_keys_and_nears_the_teacher(family):
-    model, ids = original(family), tokens(4, TRAINED, seed=5)
-    before, wanted = {name: p.clone() for name, p in model.named_parameters()}, logits(model, ids).log_softmax(2)
-    log = lc.train_recall(model, tokenizer(), DOCUMENTS, 1024, method="linear", steps=12)
-    changed = {name.split(".")[-2] for name, p in model.named_parameters() if not torch.equal(p, before[name])}
-    assert changed and changed <= {"q_proj", "k_proj", "q_norm", "k_norm", "conv1d"}
+def test_training_changes_only_attention(family):
+    model = original(family)
+    before = {name: p.clone() for name, p in model.state_dict().items()}
+    log = lc.train_recall(model, tokenizer(), DOCUMENTS, 1024, method="yarn", steps=10)
+    changed = {name.split(".")[-2] for name, p in model.state_dict().items() if not torch.equal(p, before[name])}
+    assert "o_proj" in changed and changed <= {"q_proj", "q_norm", "conv1d", "o_proj"}
     assert all(p.requires_grad and p.grad is None for p in model.parameters()) and not model.training
-    assert log[-1].keys() == {"step", "facts", "passages", "far_text", "short_text"}
-
-    def divergence(student):
-        return (wanted.exp() * (wanted - logits(student, ids).log_softmax(2))).sum(2).mean()
-
-    assert divergence(model) < divergence(lc.extend_context(original(family), 1024, "linear"))
+    assert log[0].keys() >= {"step", "loss", *WEIGHTS}
 
 
 def test_half_precision_weights_and_an_untrained_extension():
@@ -156,21 +166,51 @@ def test_half_precision_weights_and_an_untrained_extension():
     assert exported.config.rope_parameters["rope_type"] == "yarn" and logits(exported, tokens(1, 600)).isfinite().all()
 
 
-def test_the_rope_suits_the_family_and_a_second_run_goes_further():
+def test_it_takes_the_rope_with_the_least_loss_and_a_second_run_goes_further(caplog):
     model = original("llama")
-    lc.train_recall(model, tokenizer(), DOCUMENTS, 1024, steps=1)
+    with caplog.at_level("INFO", "hf_longctx"):
+        lc.train_recall(model, tokenizer(), DOCUMENTS, 1024, steps=2)
+    tried = re.findall(r"Loss (\S+) with .*low_freq_factor (\S+), high_freq_factor (\S+)", caplog.text)
     first = dict(model.config.rope)
-    assert first["rope_type"] == "llama3" and recall_extension(model.config, 1024, None, None) is None
+    losses = {(float(low), float(high)): float(loss) for loss, low, high in tried}
+    assert len(losses) > 1 and losses[first["low_freq_factor"], first["high_freq_factor"]] == min(losses.values())
+    assert recall_extensions(model.config, 1024, None, None) == []
     lc.train_recall(model, tokenizer(), DOCUMENTS, 2048, steps=1)
     assert model.config.rope == first | {"factor": 2 * first["factor"]} and len(model.config.history["runs"]) == 2
 
 
-def test_a_run_that_fails_leaves_the_model_as_it_was(monkeypatch):
+@pytest.mark.parametrize(("family", "method"), [("llama", "llama3"), ("qwen3", "yarn"), ("lfm2", "abf")])
+def test_the_method_is_one_that_the_family_s_servers_apply(family, method):
+    assert {own["method"] for own in recall_extensions(original(family).config, 1024, None, None)} == {method}
+
+
+def test_a_run_that_fails_leaves_the_model_as_it_was():
     model, ids = original("llama"), tokens(1, 50)
-    monkeypatch.setitem(train._WEIGHTS, "far_text", torch.nan)
-    with pytest.raises(lc.InputError, match="not finite in step 1"):
-        lc.train_recall(model, tokenizer(), DOCUMENTS, 1024, steps=2)
+    with pytest.raises(lc.InputError, match="training stopped"):
+        lc.train_recall(model, tokenizer(), DOCUMENTS, 1024, method="yarn", steps=6, learning_rate=1e5)
     assert model.config.extension is None and torch.equal(logits(model, ids), logits(original("llama"), ids))
+
+
+def test_a_stopped_stage_resumes_to_the_same_weights(cli, caplog):
+    line = "train --model llama --objective recall --max_length 128 --data texts --eval_documents 0 --use_cpu"
+    line += " --max_steps 4 --save_steps 2 --output_dir out --json"
+    cli(line)
+    unbroken = Path("out/model.safetensors").read_bytes()
+    shutil.rmtree("out/checkpoint-4")
+    for name in ("report.json", "model.safetensors"):
+        Path("out", name).unlink()
+    cli(f"{line} --resume")
+    assert "Resuming from out/checkpoint-2" in caplog.text and Path("out/model.safetensors").read_bytes() == unbroken
+
+
+@pytest.mark.slow
+def test_sharded_ranks_end_where_plain_ones_do(cli, tmp_path):
+    line = "train --model llama --objective recall --max_length 128 --data texts --eval_documents 0 --use_cpu"
+    lines = [f"{line} --max_steps 3 --output_dir {name}" for name in ("ddp", "fsdp --fsdp")]
+    done = torchrun(Path(__file__).parent / "recipes" / "toy.py", *lines, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-6000:]
+    ids = tokens(1, 100)
+    close(logits(lc.from_checkpoint("fsdp"), ids), logits(lc.from_checkpoint("ddp"), ids), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -185,26 +225,22 @@ def test_a_run_that_fails_leaves_the_model_as_it_was(monkeypatch):
 )
 def test_what_it_cannot_train_is_refused(config, arguments, message):
     with pytest.raises(lc.InputError, match=message):
-        recall_extension(config, *arguments)
+        recall_extensions(config, *arguments)
 
 
-def test_training_and_the_measure_share_no_wording_names_or_values():
-    def words(texts):
-        return set(re.findall(r"[a-z]{4,}", re.sub(r"{\w*}", "", " ".join(texts).lower())))
+def test_training_and_the_measure_share_no_wording_or_names():
+    def phrases(texts):
+        found = [re.findall(r"[a-z]+", text.lower()) for text in texts]
+        return {triple for own in found for triple in zip(own, own[1:], own[2:])}
 
     vocabulary = tokenizer()
-    vocabulary.add_tokens([f" {word}" for word in (*quiz.NAMES.split(), "locker", "Lisbon", "garden")])
-    maker = facts.FactMaker(Encoder(vocabulary), random.Random(0))
-    assert (maker.names, maker.nouns) == (["Lisbon"], ["garden"])
-    made = [vocabulary.decode(fact.ids) for _ in range(100) for pair in maker.group(4) for fact in pair]
-    assert not words(made) & words([*quiz.WORDINGS, quiz.NAMES])
-    assert not any(int(number) in quiz.VALUES for number in re.findall(r"\d+", " ".join(made)))
+    vocabulary.add_tokens([f" {word}" for word in (*words.NAMES, *words.NOUNS, "Tasmania", "thunder")])
+    encoder, rng = Encoder(vocabulary), random.Random(0)
+    maker = facts.FactMaker(encoder, rng)
+    assert (maker.names, maker.nouns) == (["Tasmania"], ["thunder"])
 
-
-def test_the_optimiser_moves_a_matrix_by_its_rate_along_one_direction():
-    """Plain Adam would move each of the 16 · 16 entries by the rate, which is 16 times as far."""
-    left, right = (torch.nn.functional.normalize(torch.randn(2, 16, 1, device=DEVICE), dim=1) for _ in range(2))
-    matrix = torch.nn.Parameter(torch.zeros(2, 16, 16, device=DEVICE))
-    matrix.grad = 3 * left @ right.mT
-    RotatedAdam([matrix], 0.01, eps=1e-3).step()
-    close(matrix, -0.01 * left @ right.mT, 1e-3)
+    practised = [vocabulary.decode(fact.ids) for _ in range(100) for pair in maker.group(1) for fact in pair]
+    problems = [make(Material(rng, 4, iter(words.NAMES), [40] * 200, encoder)) for make in [*KINDS.values()] * 10]
+    measured = [text for own in problems for text in (*own.sources, *(q.text for q in own.questions))]
+    assert not phrases(practised) & phrases(measured)
+    assert not re.search("Question|Answer", " ".join([*practised, *itertools.chain(*questions.FRAMES)]))

@@ -1,6 +1,8 @@
 """What `config.extension` records: the method, the fields that it replaced, and whether it has been trained since."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -27,6 +29,17 @@ def extension_fields(config: BackboneConfig) -> Fields:
 def set_fields(config: BackboneConfig, fields: Fields) -> None:
     """Set those of the fields that differ. A stock config so stores none that its family does not have."""
     config.update({name: value for name, value in fields.items() if getattr(config, name, None) != value})
+
+
+@contextlib.contextmanager
+def fields_set(config: BackboneConfig, fields: Fields) -> Iterator[None]:
+    """Give the config other fields of extension for a block."""
+    present = extension_fields(config)
+    set_fields(config, fields)
+    try:
+        yield
+    finally:
+        set_fields(config, present)
 
 
 def original_fields(config: BackboneConfig) -> Fields:

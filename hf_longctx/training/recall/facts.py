@@ -12,7 +12,7 @@ from hf_longctx.evaluation.tasks.words import RESERVED
 
 # How a fact is stated, and another way to ask for it. `topic` is one word for all the facts of a group.
 WORDINGS = (
-    ("{key}'s {topic} is", "Question: What is {key}'s {topic}?\nAnswer: {key}'s {topic} is"),
+    ("{key}'s {topic} is", "Tell me {key}'s {topic}. Sure: {key}'s {topic} is"),
     ("A {topic} assigned to {key} is", "As noted above, a {topic} assigned to {key} is"),
     ("In our records, {key} has {topic}", "We saw earlier how {key} has {topic}"),
     ("Remember: {key} was given {topic}", "Which {topic} was {key} given? {key} was given {topic}"),
@@ -25,7 +25,7 @@ WORDINGS = (
     ("One {topic} belonging to {key} was listed as", "{key}'s {topic} was listed as"),
     ("According to {key}, its {topic} equals", "Its {topic}, according to {key}, equals"),
 )
-_NUMBER_DIGITS = (3, 4, 4, 6)
+_NUMBER_DIGITS = (2, 3, 4, 6)
 _COMMON_TOKENS = 20_000  # words are drawn from this many of the vocabulary's first tokens
 
 
@@ -60,10 +60,13 @@ class FactMaker:
         self.nouns = [word for word in words if word.islower()]
         self.names = [word for word in words if word.istitle()]
 
-    def group(self, count: int, most_tokens: float = math.inf) -> list[Pair]:
+    def name(self) -> str:
+        return self._word(self.names)
+
+    def group(self, count: int, most_tokens: float = math.inf, wording: tuple[str, str] | None = None) -> list[Pair]:
         """Up to `count` facts in one wording, which only their keys tell apart. One is kept however long it is."""
         rng, topic = self.rng, self._word(self.nouns)
-        stated, asked = rng.choice(WORDINGS)
+        stated, asked = wording or rng.choice(WORDINGS)
         asked = asked if rng.random() < 0.15 else stated
         keys, values = self._key_kind(), self._value_kind()
         before = rng.choice([" ", " ", "\n"])
@@ -90,7 +93,7 @@ class FactMaker:
 
     def _value_kind(self) -> Callable[[], str]:
         rng, digits = self.rng, self.rng.choice(_NUMBER_DIGITS)
-        if rng.random() < 0.9:
+        if rng.random() < 0.4:
             return lambda: str(rng.randrange(10 ** (digits - 1), 10**digits))
         return rng.choice(
             [

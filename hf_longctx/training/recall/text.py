@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.pack import document_lengths
-from hf_longctx.messages import InputError
-from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.messages import InputError, progress
+from hf_longctx.training.recall.facts import FactMaker
 
-OWN_TEXTS, _OWN_TOKENS = 16, 512
-_TEMPERATURE, _TOP_TOKENS = 0.9, 200
+_OWN_TOKENS, _MOST_OWN_TEXTS, _BATCH = 128, 4096, 96
+_TEMPERATURE, _TOP_TOKENS = 0.9, 100
+_CHAT_PROMPT = 24  # tokens of the user's text
 
 
 class Texts:
@@ -40,21 +41,45 @@ class Texts:
         return tokens
 
 
-@torch.no_grad()
 def own_texts(
-    model: CausalLM, encoder: Encoder, teacher_length: int, seed: int, count: int = OWN_TEXTS
+    model: PreTrainedModel, encoder: Encoder, texts: Texts, teacher_length: int, rows: int, seed: int
 ) -> list[list[int]]:
-    """Texts that the model writes from nothing. They have no special token, whatever its generation settings are."""
-    tokenizer, generator = encoder.tokenizer, torch.Generator().manual_seed(seed)
-    start = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), 0)
-    last, cache, written = torch.full((count, 1), start), DynamicCache(), []
-    for _ in range(min(_OWN_TOKENS, teacher_length // 4)):
-        logits = model(last.to(model.device), past_key_values=cache).logits[:, -1, : encoder.size].float().cpu()
-        logits[:, [token for token in tokenizer.all_special_ids if token < logits.shape[1]]] = -torch.inf
-        best, tokens = logits.topk(min(_TOP_TOKENS, logits.shape[1]))
-        last = tokens.gather(1, torch.multinomial((best / _TEMPERATURE).softmax(1), 1, generator=generator))
-        written.append(last)
-    return torch.cat(written, 1).tolist()
+    """Texts that the model writes: one for every two rows of practice.
+
+    Each begins with a name from the vocabulary, which leads to facts on every subject. A chat model gives a quarter of
+    them as replies to the user's text, and these come with their template.
+    """
+    rng, count = random.Random(seed), min(max(rows // 2, 1), _MOST_OWN_TEXTS)
+    chats = count // 4 if encoder.tokenizer.chat_template else 0
+    names, lead = FactMaker(encoder, rng), encoder.prompt("", chat=False) or encoder.end
+    prompts = [lead + encoder.plain(f" {names.name()}")[:1] for _ in range(count - chats)]
+    size, written = min(_OWN_TOKENS, teacher_length // 4), list[list[int]]()
+    written += [ids[len(lead) :] for ids in _continued(model, encoder, prompts, size, seed)]
+    if chats:
+        head, tail = encoder.frame("", "", chat=True)
+        prompts = [head + encoder.run_on(texts.draw(_CHAT_PROMPT, rng)) + tail for _ in range(chats)]
+        written += _continued(model, encoder, prompts, size, seed)
+    return written
+
+
+@torch.no_grad()
+def _continued(
+    model: PreTrainedModel, encoder: Encoder, prompts: list[list[int]], size: int, seed: int
+) -> list[list[int]]:
+    """Sample `size` tokens after each of the prompts, which are equally long. None of them is a special token."""
+    generator, found = torch.Generator().manual_seed(seed), list[list[int]]()
+    special = [token for token in encoder.tokenizer.all_special_ids if token < model.config.vocab_size]
+    for batch in progress(torch.tensor(prompts).split(_BATCH), "Writing text", unit="batch", leave=False):
+        written, cache = [batch], DynamicCache()
+        for _ in range(size):
+            output = model(written[-1].to(model.device), past_key_values=cache, logits_to_keep=1)
+            logits = output.logits[:, -1, : encoder.size].float().cpu()
+            logits[:, special] = -torch.inf
+            best, tokens = logits.topk(min(_TOP_TOKENS, logits.shape[1]))
+            drawn = torch.multinomial((best / _TEMPERATURE).softmax(1), 1, generator=generator)
+            written.append(tokens.gather(1, drawn))
+        found += torch.cat(written, 1).tolist()
+    return found
 
 
 def _lengths(documents: Any) -> list[int]:

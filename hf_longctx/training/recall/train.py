@@ -1,58 +1,45 @@
-"""Runs recall training: the layers match the teacher's attention, the model practises, and they match it again."""
+"""Runs recall training: it chooses the RoPE that keeps most, and then trains the heads' gains under it."""
 
 import math
-import random
-import statistics
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from tqdm.auto import tqdm
-from transformers import PreTrainedTokenizerBase
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_longctx.data.encode import Encoder
-from hf_longctx.messages import InputError, logger, say_once
-from hf_longctx.models.causal_lm import CausalLM
+from hf_longctx.messages import InputError, logger, progress
+from hf_longctx.models import rope
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.decoder import evaluating
-from hf_longctx.models.extension import as_trained, extension_fields, set_extension
-from hf_longctx.models.publishing import NO_HISTORY, extension_of
+from hf_longctx.models.decoder import Decoder, evaluating
+from hf_longctx.models.extension import as_trained, extension_fields, fields_set, set_extension
 from hf_longctx.models.windows import windows_lifted
-from hf_longctx.training.backbone_only import check_backbone
-from hf_longctx.training.recall.episodes import Episode
-from hf_longctx.training.recall.extension import recall_extension
-from hf_longctx.training.recall.facts import FactMaker
-from hf_longctx.training.recall.matching import Effort, match
-from hf_longctx.training.recall.optimizer import RotatedAdam, optimising
-from hf_longctx.training.recall.rows import Rows, RowWriter
-from hf_longctx.training.recall.student import Student
-from hf_longctx.training.recall.text import OWN_TEXTS, Texts, own_texts
+from hf_longctx.training.engine.phases import Numbers, Phase, train_in_memory
+from hf_longctx.training.recall.extension import Extension, recall_extensions
+from hf_longctx.training.recall.gains import HeadGains
+from hf_longctx.training.recall.loss import RecallLoss
+from hf_longctx.training.recall.practice import Practice
+from hf_longctx.training.recall.reading import SAMPLED_KEYS, stored_keys
+from hf_longctx.training.recall.text import Texts, own_texts
 
-STEPS = 100
-LEARNING_RATE = 1.5e-3
-
-_MOST_STEPS_PER_ROUND = 100  # the rows' keys grow stale as the student changes
-_FIRST_MATCH = Effort(steps=40, recalling_steps=120, rate=1.2e-2, question_weight=0.5)
-_LATER_MATCH = Effort(steps=90, recalling_steps=180, rate=8e-3, question_weight=1.4)
-# Two full rounds leave recall to spare. So a long run closes with a finer match, which gives text more weight.
-_LONG_RUN = 2 * _MOST_STEPS_PER_ROUND
-_CLOSING_MATCH = Effort(steps=240, recalling_steps=400, rate=5e-3, question_weight=0.9)
-_FIRST_SHORT_ROWS, _LATER_SHORT_ROWS, _CLOSING_SHORT_ROWS = 4, 6, 16
-_OWN_TEXTS_OF_LONG_RUN = 64
-_LATER_ROUNDS_RATE = 0.6  # of the learning rate
-_RECALLING_RATE, _OTHER_RATE = 2.0, 0.5  # of the learning rate, for the layers that recall and for the others
-_GAIN_RATE = 0.2  # of a layer's rate. Gains act on the large constant features too.
-_FACTS = 10
-_WEIGHTS = {"facts": 2.0, "passages": 1.0, "far_text": 3.0, "short_text": 5.0}
-_LOG_EVERY = 10
-
-Log = list[dict[str, float]]
+STEPS, LEARNING_RATE = 200, 1e-2
+ARGUMENTS = {
+    "max_steps": STEPS,
+    "learning_rate": LEARNING_RATE,
+    "warmup_steps": 4,
+    "adam_beta1": 0.8,  # a run is short, so Adam's memory is too
+    "adam_beta2": 0.98,
+    "max_grad_norm": 0.0,  # each row is of one kind, and clipping would undo the weights between the kinds
+    "gradient_checkpointing": False,  # the rows are short
+}
+_TRIAL_ROWS = 12  # on which each RoPE is tried
+_STORED_TEXTS = 8  # each as long as a row's sample of keys
 
 
 def train_recall(
-    model: CausalLM,
+    model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     documents: Any,
     max_length: int | None = None,
@@ -62,107 +49,95 @@ def train_recall(
     steps: int = STEPS,
     learning_rate: float = LEARNING_RATE,
     seed: int = 0,
-) -> Log:
+) -> list[Numbers]:
     """Extend `model` to `max_length` tokens and teach it to recall that far. Changes it in place, and returns the log.
 
     `documents` have `input_ids`, as `load_documents` gives them. The teacher is the model itself, as it was trained.
     An untrained extension only supplies the default `max_length`. Without a `method`, the RoPE is one that servers
-    read for the model's family. Only the weights of queries and keys change.
+    read for the model's family. Only attention's weights change.
     """
     _check(model, steps, learning_rate)
-    texts = documents if isinstance(documents, Texts) else Texts([documents])
-    extension, original = recall_extension(model.config, max_length, method, method_params), as_trained(model.config)
-    before = extension_fields(model.config)
-    wanted_gradients = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    encoder, rng = Encoder(tokenizer), random.Random(seed)
+    extensions = recall_extensions(model.config, max_length, method, method_params)
+    texts, before = Texts([documents]), extension_fields(model.config)
+    arguments = ARGUMENTS | {"max_steps": steps, "learning_rate": learning_rate, "seed": seed}
+    phases = recall_phases(model, Encoder(tokenizer), texts, extensions, steps, seed)
     try:
-        model.requires_grad_(False)
-        with windows_lifted(model.config), evaluating(model), torch.enable_grad():
-            count = _OWN_TEXTS_OF_LONG_RUN if steps >= _LONG_RUN else OWN_TEXTS
-            written = own_texts(model, encoder, original.context_length, seed, count)
-            if extension:
-                set_extension(model, **extension)
-            student = Student(model, original, rng)
-            log = _train(student, RowWriter(texts, written, FactMaker(encoder, rng), rng), steps, learning_rate)
-    except BaseException:  # no weight has changed yet, so this leaves the model as it came
+        log = train_in_memory(model, phases, {"objective": "recall"}, **arguments)
+    except BaseException:  # no weight has changed, so this leaves the model as it came
+        phases.close()
         model.config.update(before)
         raise
-    finally:
-        for parameter in wanted_gradients:
-            parameter.requires_grad_(True)
-    student.fold()
-    settings = {"objective": "recall", "learning_rate": learning_rate, "seed": seed}
-    _record(model.config, settings, {"steps": f"{steps} of {steps}"})
-    return log
+    return [line for line in log if "loss" in line]
 
 
-def _check(model: CausalLM, steps: int, learning_rate: float) -> None:
-    check_backbone(model, "train_recall")
+def recall_phases(
+    model: PreTrainedModel, encoder: Encoder, texts: Texts, extensions: Sequence[Extension], rows: int, seed: int
+) -> Generator[Phase, None, None]:
+    """Give the model the best of the extensions, and yield the one phase, which has that many rows."""
+    config = model.config
+    with windows_lifted(config):
+        original = as_trained(model)
+        teacher_length = original.rope_fixed_up_to or original.context_length
+        lengths = teacher_length, extensions[0]["max_length"] if extensions else config.context_length
+        with evaluating(model), fields_set(config, extension_fields(original)):
+            written = own_texts(model, encoder, texts, teacher_length, rows, seed)
+            practice = Practice(texts, written, encoder, lengths, rows, seed)
+            stored = stored_keys(model, practice.texts_to_store(min(_STORED_TEXTS, rows), SAMPLED_KEYS))
+
+        def loss_under(extension: Extension | None) -> RecallLoss:
+            if extension:
+                set_extension(model, **extension)
+            return RecallLoss(HeadGains(_first_gains(config, original)), extension_fields(original), stored)
+
+        best = _best(model, extensions, loss_under, practice) if len(extensions) > 1 else next(iter(extensions), None)
+        loss = loss_under(best)
+        yield Phase(practice, loss, loss.gains)
+
+
+def _check(model: PreTrainedModel, steps: int, learning_rate: float) -> None:
+    Decoder(model).require_merged()
+    Decoder(model).require("layers", "train_recall")
     if getattr(model.config, "quantization_config", None):
         raise InputError("Recall training changes the weights, so it needs a model that is not quantised.")
     if len({parameter.device for parameter in model.parameters()}) > 1:
-        raise InputError("Recall training needs the whole model on one device.")
+        raise InputError("train_recall needs the whole model on one device.")
     if steps < 1 or not 0 < learning_rate < math.inf:
         raise InputError("Recall training needs at least one step, and a learning_rate above 0.")
 
 
-def _train(student: Student, writer: RowWriter, steps: int, learning_rate: float) -> Log:
-    """Match once, and then take rounds of practice, each followed by a match on new rows."""
-    lengths, log = (student.teacher.length, student.positions.length), Log()
-    rows = writer.write(*lengths, _FIRST_SHORT_ROWS)
-    if len(writer.texts) < 2 * len(rows.long[0]):
-        say_once(f"The text has only {len(writer.texts):,} tokens, so its rows repeat. More would hold up better.")
-    match(student, rows, _at_most(_FIRST_MATCH, steps), practised=False)
-    if student.recalling:
-        logger.info(f"The layers that recall are {', '.join(map(str, sorted(student.recalling)))}.")
+def _first_gains(config: BackboneConfig, original: BackboneConfig) -> Tensor:
+    """The gain on each feature of a query that sharpens its scores as YaRN does, whatever the RoPE's own factor is.
 
-    rounds = math.ceil(steps / _MOST_STEPS_PER_ROUND)
-    for number in range(rounds):
-        taken = range(number * steps // rounds, (number + 1) * steps // rounds)
-        rate = learning_rate if number == 0 else _LATER_ROUNDS_RATE * learning_rate
-        log += _practise(student, rows, writer.facts, taken, rate)
-        is_closing = steps >= _LONG_RUN and number == rounds - 1
-        rows = writer.write(*lengths, _CLOSING_SHORT_ROWS if is_closing else _LATER_SHORT_ROWS)
-        match(student, rows, _at_most(_CLOSING_MATCH if is_closing else _LATER_MATCH, steps), practised=True)
-    _check_finite(student.parameters(), steps)
-    return log
+    Slower pairs tell near keys from far ones less clearly, and without this the heads lose their aim.
+    """
+    cpu, gains = torch.device("cpu"), torch.ones(config.head_dim)
+    wanted = rope.frequencies_on(cpu, original)[1] * (
+        1 + 0.1 * math.log(config.context_length / original.context_length)
+    )
+    gains[: config.rotary_dim] = (wanted / rope.frequencies_on(cpu, config)[1]) ** 2
+    return gains
 
 
-def _at_most(effort: Effort, steps: int) -> Effort:
-    """A trial run of a few steps matches only briefly too."""
-    return effort._replace(steps=min(effort.steps, 3 * steps), recalling_steps=min(effort.recalling_steps, 5 * steps))
-
-
-def _practise(student: Student, rows: Rows, facts: FactMaker, taken: range, learning_rate: float) -> Log:
-    """Each step is one episode, through the whole model."""
-    groups, log, recent = [], Log(), defaultdict[str, list[float]](list)
-    for index, mixing in student.mixings.items():
-        rate = learning_rate * (_RECALLING_RATE if index in student.recalling else _OTHER_RATE)
-        groups += [{"params": [p], "lr": rate if p.ndim == 3 else _GAIN_RATE * rate} for p in mixing.learnt()]
-    steps = optimising(RotatedAdam(groups, learning_rate), len(taken), decay=0.5)
-    for done in tqdm(steps, "Practising recall", len(taken), leave=False, unit="step"):
-        step = taken.start + done
-        losses = Episode(student, rows, facts.group(_FACTS, most_tokens=len(rows.long[0]) // 8)).losses()
-        torch.stack([_WEIGHTS[name] * loss for name, loss in losses.items()]).sum().backward()
-        _check_finite([nn.utils.clip_grad_norm_(student.parameters(), 1.0)], step)  # no episode outweighs the rest
-        for name, loss in losses.items():
-            recent[name].append(loss.item())
-        if step % _LOG_EVERY == 0 or step == taken.stop:
-            means = {name: statistics.fmean(values) for name, values in recent.items()}
-            logger.info(f"Step {step}, losses: " + ", ".join(f"{name} {mean:.3f}" for name, mean in means.items()))
-            log.append({"step": step, **means})
-            recent.clear()
-    return log
-
-
-def _check_finite(tensors: Iterable[Tensor], step: int) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors):
-        raise InputError(f"Recall training is not finite in step {step}, so it stopped. Try a lower learning_rate.")
-
-
-def _record(config: BackboneConfig, settings: dict[str, Any], progress: dict[str, Any]) -> None:
-    """Puts the run in the model's history, for its card."""
-    history = NO_HISTORY | (config.history or {})
-    run: dict[str, Any] = {"data": [], "extension": extension_of(config), "results": {}}
-    run |= {"settings": settings, "progress": progress}
-    config.history = history | {"runs": [*history["runs"], run]}
+def _best(
+    model: PreTrainedModel,
+    extensions: Sequence[Extension],
+    loss_under: Callable[[Extension], RecallLoss],
+    practice: Practice,
+) -> Extension:
+    """The extension under which the untrained model has the least loss."""
+    rows = [practice[number] for number in range(min(_TRIAL_ROWS, len(practice)))]
+    taught, losses = list[Tensor](), list[float]()
+    for extension in progress(extensions, "Choosing the RoPE", unit="RoPE", leave=False):
+        loss = loss_under(extension)
+        loss.gains.attach(model)
+        try:
+            with evaluating(model):
+                taught = taught or [loss.taught(model, row) for row in rows]
+                losses.append(loss.against(model, rows, taught)["loss"].item())
+        finally:
+            loss.gains.remove(model)
+        logger.info(f"Loss {losses[-1]:.3f} with " + ", ".join(f"{name} {v}" for name, v in extension.items()))
+    best = [extensions[losses.index(min(losses))]]
+    if dist.is_initialized():  # rounding must not let the ranks choose differently
+        dist.broadcast_object_list(best)
+    return best[0]

@@ -1,8 +1,6 @@
 """Runs one stage: it loads and extends the model, trains its phases, measures it and saves it."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 from functools import partial
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
@@ -11,7 +9,7 @@ from hf_longctx.evaluation.perplexity import PerplexityReport, measure_perplexit
 from hf_longctx.evaluation.reports.files import add_to_card, is_mostly_chance
 from hf_longctx.inference.reader import Reader
 from hf_longctx.messages import logger
-from hf_longctx.models.extension import Fields, extension_fields, set_extension, set_fields
+from hf_longctx.models.extension import extension_fields, fields_set, set_extension
 from hf_longctx.training.engine import ranks
 from hf_longctx.training.engine.history import History, record_run, runs_of
 from hf_longctx.training.engine.phases import Numbers, PhaseRunner
@@ -26,9 +24,10 @@ def begin_work(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageD
     args = plan.training_arguments()
     set_seed(args.seed)
     model = load_model(plan, args)
+    original = extension_fields(model.config)
     if plan.extension:
         set_extension(model, **plan.extension)
-    return Work(plan, model, tokenizer, data, args, is_trial)
+    return Work(plan, model, tokenizer, data, args, original, is_trial)
 
 
 def run_stage(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> StageReport:
@@ -74,6 +73,7 @@ class _Perplexities:
 
     def __init__(self, work: Work) -> None:
         self.plan = work.plan
+        self.original = work.original
         self.tokenizer = work.tokenizer
         self.rows = work.data.held_out if work.plan.stage.measures_perplexity else ()
         self.reports: dict[str, PerplexityReport] = {}
@@ -81,7 +81,7 @@ class _Perplexities:
     def measure_untrained(self, model: PreTrainedModel) -> None:
         """Measure before and after the extension. A new edit changes no logit."""
         if self.plan.extension:
-            with _fields_set(model, extension_fields(self.plan.original)):
+            with fields_set(model.config, self.original):
                 self.measure("before", model)
         self.measure("extended" if self.plan.extension else "before", model)
 
@@ -109,13 +109,3 @@ class _Perplexities:
             | {moment: span["perplexity"] for moment, span in zip(self.reports, spans)}
             for spans in zip(*(report["positions"] for report in self.reports.values()))
         ]
-
-
-@contextlib.contextmanager
-def _fields_set(model: PreTrainedModel, fields: Fields) -> Iterator[None]:
-    present = extension_fields(model.config)
-    set_fields(model.config, fields)
-    try:
-        yield
-    finally:
-        set_fields(model.config, present)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArgum
 from hf_longctx.data.corpus import Objective as Shape
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.extension import untrained_method
+from hf_longctx.models.extension import Fields, untrained_method
 from hf_longctx.models.extension.methods import methods_with
 from hf_longctx.training.edits.lora import Lora
 from hf_longctx.training.engine.phases import Numbers, Phase
@@ -29,6 +29,7 @@ class Work:
     tokenizer: PreTrainedTokenizerBase
     data: StageData
     args: TrainingArguments
+    original: Fields  # the config's fields of extension, as they were loaded
     is_trial: bool = False  # a dry run's: the weights are random, and each phase takes a few steps
 
 

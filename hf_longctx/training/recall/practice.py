@@ -1,0 +1,146 @@
+"""Writes the rows of practice. Each is short enough for the original model, and most stand for a long one."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hf_longctx.data.encode import Encoder
+from hf_longctx.training.recall.facts import Fact, FactMaker, Pair
+from hf_longctx.training.recall.questions import FRAMES, gap_question, mined_wording
+from hf_longctx.training.recall.text import Texts
+
+_QUIZ_TOKENS, _TEXT_TOKENS = 704, 1024  # the most in a row
+_PASSAGES, _QUESTIONS, _FACTS = 3, 3, 6  # in a quiz. The questions are those about each passage.
+_OPENING = 8  # A text's first tokens draw attention from everywhere, so they stay in their place.
+_SETTLING = 24  # A piece's first tokens depend on what precedes it, which differs between teacher and student.
+_MOST_HELD = 192  # tokens of a row that are held to the teacher. Each costs a pass through the head.
+_CHAT_REQUEST = "\n\nQuiz yourself on all of the above."
+# Whether a row is a quiz, and whether it is spread over the new length. The rows take these in turn.
+_KINDS = ((True, True), (False, False), (True, True), (True, False), (True, True), (False, True))
+
+
+@dataclass
+class Row:
+    """Pieces of text. The teacher reads them side by side, and the student at their `positions`."""
+
+    ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    held: list[int] = field(default_factory=list)  # the places whose prediction is to be the teacher's
+    answering: list[int] = field(default_factory=list)  # the places that predict a token of a true answer
+    seed: int = 0  # chooses the stored keys that fill the gaps
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.positions[-1] >= len(self.ids)
+
+
+@dataclass
+class Piece:
+    """Tokens that stay side by side."""
+
+    ids: list[int]
+    held: list[int] = field(default_factory=list)  # as in a `Row`, but counted from the piece's beginning
+    answering: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of_text(cls, ids: list[int]) -> "Piece":
+        return cls(ids, held=list(range(min(_SETTLING, len(ids) // 2), len(ids))))
+
+    def ask(self, question: Fact) -> None:
+        begin = len(self.ids)
+        self.ids += question.ids
+        self.held += range(begin + question.answer.start // 2, len(self.ids))
+        self.answering += [begin + place - 1 for place in question.answer]
+
+
+class Practice:
+    """A data set of `count` rows. A row depends on the seed and on its number alone."""
+
+    def __init__(
+        self,
+        texts: Texts,
+        own_texts: Sequence[list[int]],
+        encoder: Encoder,
+        lengths: tuple[int, int],  # the teacher's and the student's
+        count: int,
+        seed: int,
+    ) -> None:
+        self.texts = texts
+        self.own_texts = Texts([[{"input_ids": ids} for ids in own_texts]])
+        self.encoder = encoder
+        self.teacher_length, self.length = lengths
+        self.count = count
+        self.seed = seed
+        self.rng = random.Random()
+        self.facts = FactMaker(encoder, self.rng)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> Row:
+        self.rng.seed(f"{self.seed} {number}")
+        is_quiz, is_long = _KINDS[number % len(_KINDS)]
+        is_chat = bool(self.encoder.tokenizer.chat_template) and is_quiz and self.rng.random() < 0.5
+        head, tail = self.encoder.frame("", _CHAT_REQUEST if is_chat else "", is_chat, lead_in="")
+        if is_quiz:
+            pieces = [Piece(head + self._text(_OPENING)), *self._quiz(tail)]
+        else:
+            size = min(self.teacher_length, _QUIZ_TOKENS if is_long else _TEXT_TOKENS)
+            text = self._text(size - len(head))
+            pieces = [Piece(head + text[:_OPENING]), Piece.of_text(text[_OPENING:])]
+        return self._laid_out(pieces, is_long)
+
+    def texts_to_store(self, count: int, size: int) -> list[list[int]]:
+        """Texts whose keys are to fill the rows' gaps."""
+        self.rng.seed(self.seed)
+        lead = self.encoder.prompt("", chat=False)
+        return [lead + self._text(min(size, self.teacher_length) - len(lead)) for _ in range(count)]
+
+    def _text(self, count: int) -> list[int]:
+        """Half of all text is the model's own, which holds it on other subjects than the user's."""
+        texts = self.rng.choice([self.texts, self.own_texts])
+        return self.encoder.run_on(texts.draw(count, self.rng))
+
+    def _quiz(self, tail: list[int]) -> list[Piece]:
+        """Passages and facts in any order, and then one piece that asks about them."""
+        rng, decode = self.rng, self.encoder.tokenizer.decode
+        size = min(self.teacher_length, _QUIZ_TOKENS)
+        passages = [self._text(size // (2 * _PASSAGES)) for _ in range(_PASSAGES)]
+        facts = self._facts(decode(self._text(size // 16)), most_tokens=size // 5)
+        gap = self.encoder.plain("\n\n")
+        sources = [Piece.of_text(gap + ids) for ids in passages] + [Piece(fact.statement.ids) for fact in facts]
+
+        before, after = rng.choice(FRAMES)
+        found = [gap_question(decode(ids), rng) for ids in passages for _ in range(_QUESTIONS)]
+        about_passages = [
+            Fact.of(f"{before} {question}{after}", f" {answer}", self.encoder, end="")
+            for answer, question in {answer: question for question, answer in filter(None, found)}.items()
+        ]
+        asking = Piece(list(tail), held=list(range(len(tail))))
+        for group in rng.sample([about_passages, [fact.question for fact in facts]], 2):
+            for question in rng.sample(group, len(group)):
+                asking.ask(question)
+        return [*rng.sample(sources, len(sources)), asking]
+
+    def _facts(self, text: str, most_tokens: int) -> list[Pair]:
+        mined = mined_wording(text, self.rng)
+        return self.facts.group(_FACTS, most_tokens, wording=self.rng.choice([(mined, mined), None]))
+
+    def _laid_out(self, pieces: list[Piece], is_long: bool) -> Row:
+        """Join the pieces. In a long row the first and the last lie at its ends, and the others at random depths."""
+        rng, row = self.rng, Row(seed=self.rng.getrandbits(62))
+        spare = max(self.length - sum(len(piece.ids) for piece in pieces), 0) if is_long else 0
+        skipped = round(spare * (1 - rng.random() ** 2))  # the full length is the hardest, and comes most often
+        shifts = [0, *sorted(rng.randint(0, skipped) for _ in pieces[2:]), skipped]
+        for piece, shift in zip(pieces, shifts):
+            begin = len(row.ids)
+            row.ids += piece.ids
+            row.positions += range(begin + shift, len(row.ids) + shift)
+            row.held += [begin + place for place in piece.held]
+            row.answering += [begin + place for place in piece.answering]
+
+        end = self.teacher_length  # only a very short one cuts a row
+        held = [place for place in row.held if place < end]
+        answering = [place for place in row.answering if place + 1 < end]
+        held = sorted(rng.sample(held, min(len(held), _MOST_HELD)))
+        return Row(row.ids[:end], row.positions[:end], held, answering, row.seed)
