@@ -10,18 +10,31 @@ from tests.helpers import VOCAB, logits, tokenizer, tokens
 TRAINED, LONG, PHRASE = 512, 2048, 16
 
 
+def rows_with_copies(length):
+    """1,024 random tokens in all. In the second half of each row, every other phrase is a copy of an earlier one."""
+    ids, size = torch.randint(3, VOCAB, (1024 // length, length)), min(PHRASE, length // 4)
+    for row in ids:
+        for begin in range(length - size, length // 2 - 1, -2 * size):
+            source = int(torch.randint(begin - size, ()))
+            row[begin : begin + size] = row[source : source + size]
+    return ids
+
+
 def copying_model():
-    """Each row repeats a phrase of random tokens. The phrases grow, until a copy lies half a row back."""
+    """Short rows that repeat one phrase teach it to copy, and longer ones when to."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 0}
     config = lc.LongCtxConfig(vocab_size=VOCAB, max_position_embeddings=TRAINED, initializer_range=0.05, **sizes)
     model = AutoModelForCausalLM.from_config(config)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for step in range(700):
-        length = 32 if step < 400 else 128 if step < 500 else TRAINED
-        period = int(torch.randint(4, length * 3 // 4, ()))
-        ids = torch.randint(3, VOCAB, (1024 // length, period)).repeat(1, length)[:, :length]
-        model(ids, labels=ids.masked_fill(torch.arange(length) <= period, -100)).loss.backward()
+        if step < 400:
+            period = int(torch.randint(4, 24, ()))
+            ids = torch.randint(3, VOCAB, (32, period)).repeat(1, 8)[:, :32]
+            labels = ids.masked_fill(torch.arange(32) <= period, -100)
+        else:
+            ids = labels = rows_with_copies(128 if step < 550 else TRAINED)
+        model(ids, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.eval()

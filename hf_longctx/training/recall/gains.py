@@ -17,7 +17,7 @@ from hf_longctx.layers.norm import Norm
 from hf_longctx.training.edits.edit import Edit
 
 # Adam moves each parameter by about the learning rate. A head has many features, whose noise adds up.
-_FEATURE_SPEED = 0.25
+_FEATURE_SPEED = 0.5
 
 
 class LayerGains(nn.Module):
@@ -29,21 +29,22 @@ class LayerGains(nn.Module):
         device = layer.o_proj.weight.device
         heads = layer.query_heads if layer.q_norm is None else 1  # all heads share the weight of a norm
         self.sharpness = nn.Parameter(torch.zeros(heads, 1, device=device))
-        self.features = nn.Parameter((start.log() / _FEATURE_SPEED).repeat(heads, 1).to(device))
-        self.loudness = nn.Parameter(torch.zeros(layer.query_heads, device=device))
+        self.query_features = nn.Parameter((start.log() / _FEATURE_SPEED).repeat(heads, 1).to(device))
+        self.loudness = nn.Parameter(torch.zeros(layer.query_heads, 1, device=device))
+        self.output_features = nn.Parameter(torch.zeros(layer.query_heads, layer.head_dim, device=device))
 
     def on_queries(self, layer: Attention) -> Tensor:
         """The gain on each output of `_last_on_queries(layer)`. It is 1 on those that are no queries."""
-        logs = self.sharpness + _FEATURE_SPEED * self.features  # (heads, d)
+        logs = self.sharpness + _FEATURE_SPEED * self.query_features  # (heads, d)
         if layer.q_norm is not None:
             return logs.flatten().exp()
         if layer.conv1d is not None:  # the keys and the values follow
             return F.pad(logs.flatten(), (0, 2 * layer.key_heads * layer.head_dim)).exp()
         return F.pad(logs, (0, layer.head_dim if layer.gated else 0)).flatten().exp()
 
-    def on_outputs(self, layer: Attention) -> Tensor:
+    def on_outputs(self) -> Tensor:
         """The gain on each input of the output projection."""
-        return self.loudness.exp().repeat_interleave(layer.head_dim)
+        return (self.loudness + _FEATURE_SPEED * self.output_features).flatten().exp()
 
 
 class HeadGains(Edit):
@@ -71,7 +72,7 @@ class HeadGains(Edit):
         for layer in attention_layers(edited).values():
             gains = _gains_of(layer)
             _amplify(_last_on_queries(layer), gains.on_queries(layer))
-            layer.o_proj.weight.mul_(gains.on_outputs(layer))
+            layer.o_proj.weight.mul_(gains.on_outputs())
         return self.remove(edited)
 
     def remove(self, edited: PreTrainedModel) -> PreTrainedModel:
@@ -93,7 +94,7 @@ class HeadGains(Edit):
             return output[0] * gains.on_queries(layer).to(output[0].dtype), output[1]
 
         def scale_outputs(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            return inputs[0] * gains.on_outputs(layer).to(inputs[0].dtype) if self.is_on else inputs[0]
+            return inputs[0] * gains.on_outputs().to(inputs[0].dtype) if self.is_on else inputs[0]
 
         on_queries = _last_on_queries(layer).register_forward_hook(scale_queries)
         return [on_queries, layer.o_proj.register_forward_pre_hook(scale_outputs)]

@@ -16,7 +16,7 @@ from hf_longctx.training.recall.practice import Row
 from hf_longctx.training.recall.reading import Stored, read_spread
 
 # On short text the student could equal the teacher, and so it is held hardest there.
-WEIGHTS = {"answers": 1.0, "far_text": 2.0, "short_text": 8.0}
+WEIGHTS = {"answers": 1.0, "far_text": 2.0, "short_text": 32.0}
 
 
 @dataclass

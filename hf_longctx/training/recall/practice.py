@@ -13,7 +13,7 @@ _QUIZ_TOKENS, _TEXT_TOKENS = 704, 1024  # the most in a row
 _PASSAGES, _QUESTIONS, _FACTS = 3, 3, 6  # in a quiz. The questions are those about each passage.
 _OPENING = 8  # A text's first tokens draw attention from everywhere, so they stay in their place.
 _SETTLING = 24  # A piece's first tokens depend on what precedes it, which differs between teacher and student.
-_MOST_HELD = 192  # tokens of a row that are held to the teacher. Each costs a pass through the head.
+_MOST_HELD = 320  # tokens of a row that are held to the teacher. Each costs a pass through the head.
 _CHAT_REQUEST = "\n\nQuiz yourself on all of the above."
 # Whether a row is a quiz, and whether it is spread over the new length. The rows take these in turn.
 _KINDS = ((True, True), (False, False), (True, True), (True, False), (True, True), (False, True))
