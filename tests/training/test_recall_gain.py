@@ -11,10 +11,10 @@ TRAINED, LONG, PHRASE = 512, 2048, 16
 
 
 def rows_with_copies(length):
-    """1,024 random tokens in all. In the second half of each row, every other phrase is a copy of an earlier one."""
-    ids, size = torch.randint(3, VOCAB, (1024 // length, length)), min(PHRASE, length // 4)
+    """1,024 random tokens in all. In the second half of each row, each phrase is a copy of an earlier one."""
+    ids, size = torch.randint(3, VOCAB, (1024 // length, length)), min(2 * PHRASE, length // 4)
     for row in ids:
-        for begin in range(length - size, length // 2 - 1, -2 * size):
+        for begin in range(length - size, length // 2 - 1, -size):
             source = int(torch.randint(begin - size, ()))
             row[begin : begin + size] = row[source : source + size]
     return ids
@@ -26,8 +26,9 @@ def copying_model():
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 0}
     config = lc.LongCtxConfig(vocab_size=VOCAB, max_position_embeddings=TRAINED, initializer_range=0.05, **sizes)
     model = AutoModelForCausalLM.from_config(config)
-    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    optimizer = torch.optim.Adam(model.parameters())
     for step in range(700):
+        optimizer.param_groups[0]["lr"] = 5e-3 if step < 400 else 1e-3
         if step < 400:
             period = int(torch.randint(4, 24, ()))
             ids = torch.randint(3, VOCAB, (32, period)).repeat(1, 8)[:, :32]
