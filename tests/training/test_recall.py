@@ -158,6 +158,18 @@ def test_training_changes_only_attention(family):
     assert log[0].keys() >= {"step", "loss", *WEIGHTS}
 
 
+def test_training_brings_unseen_short_text_nearer_to_the_teacher():
+    ids = tokens(8, TRAINED, seed=5)
+    wanted = logits(original("llama"), ids).log_softmax(2)
+
+    def divergence_after(**run):
+        model = original("llama")
+        lc.train_recall(model, tokenizer(), [{"input_ids": tokens(3000).tolist()}], 1024, method="linear", **run)
+        return (wanted.exp() * (wanted - logits(model, ids).log_softmax(2))).sum(2).mean()
+
+    assert divergence_after(steps=30, learning_rate=0.03) < 0.8 * divergence_after(steps=1, learning_rate=1e-9)
+
+
 def test_half_precision_weights_and_an_untrained_extension():
     model = lc.extend_context(original("qwen3").bfloat16(), 1024, "self_extend")
     lc.train_recall(model, tokenizer(), DOCUMENTS, steps=3)

@@ -160,7 +160,7 @@ def train_in_memory(
     """
     config, device = model.config, model.device
     history, use_cache = config.history, getattr(config, "use_cache", True)
-    was_training, was_checkpointing = model.training, model.is_gradient_checkpointing
+    was_training, was_checkpointing = model.training, getattr(model, f"is_{CHECKPOINTING}")
     usual = {"save_strategy": "no", "report_to": "none", "use_cpu": device.type == "cpu"}
     callbacks = [History(settings=settings, keep=len(runs_of(config)))]
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):  # Trainer logs to stdout
@@ -175,7 +175,7 @@ def train_in_memory(
             raise
         finally:
             config.use_cache = use_cache
-            if model.is_gradient_checkpointing and not was_checkpointing:
+            if getattr(model, f"is_{CHECKPOINTING}") and not was_checkpointing:
                 getattr(model, f"{CHECKPOINTING}_disable")()
             model.train(was_training)
             if model.device != device:

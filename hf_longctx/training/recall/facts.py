@@ -4,7 +4,7 @@ import math
 import random
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hf_longctx.data.encode import Encoder
@@ -25,7 +25,6 @@ WORDINGS = (
     ("One {topic} belonging to {key} was listed as", "{key}'s {topic} was listed as"),
     ("According to {key}, its {topic} equals", "Its {topic}, according to {key}, equals"),
 )
-_NUMBER_DIGITS = (2, 3, 4, 6)
 _COMMON_TOKENS = 20_000  # words are drawn from this many of the vocabulary's first tokens
 
 
@@ -51,8 +50,14 @@ class Pair(NamedTuple):
 class FactMaker:
     """Draws words from the tokenizer's vocabulary, so there is no list to learn by heart."""
 
-    def __init__(self, encoder: Encoder, rng: random.Random) -> None:
-        self.encoder, self.rng = encoder, rng
+    def __init__(
+        self, encoder: Encoder, rng: random.Random, number_share: float = 0.9, digits: Sequence[int] = (3, 4, 4, 6)
+    ) -> None:
+        """In `number_share` of the groups the values are numbers, with one of these counts of `digits`."""
+        self.encoder = encoder
+        self.rng = rng
+        self.number_share = number_share
+        self.digits = digits
         tokens = encoder.tokenizer.batch_decode([[token] for token in range(min(encoder.size, _COMMON_TOKENS))])
         words = [token.strip() for token in tokens if re.fullmatch(r" ?[^\W\d_]{4,}", token)]
         whole = {token[1:] for token in tokens if token.startswith(" ")}  # others may be parts of words
@@ -92,8 +97,8 @@ class FactMaker:
         )
 
     def _value_kind(self) -> Callable[[], str]:
-        rng, digits = self.rng, self.rng.choice(_NUMBER_DIGITS)
-        if rng.random() < 0.4:
+        rng, digits = self.rng, self.rng.choice(self.digits)
+        if rng.random() < self.number_share:
             return lambda: str(rng.randrange(10 ** (digits - 1), 10**digits))
         return rng.choice(
             [

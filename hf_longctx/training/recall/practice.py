@@ -72,7 +72,7 @@ class Practice:
         self.count = count
         self.seed = seed
         self.rng = random.Random()
-        self.facts = FactMaker(encoder, self.rng)
+        self.facts = FactMaker(encoder, self.rng, number_share=0.4, digits=(2, 3, 4, 6))
 
     def __len__(self) -> int:
         return self.count
