@@ -215,6 +215,14 @@ def test_a_stopped_stage_resumes_to_the_same_weights(cli, caplog):
     assert "Resuming from out/checkpoint-2" in caplog.text and Path("out/model.safetensors").read_bytes() == unbroken
 
 
+def test_a_recipe_s_evaluation_is_left_to_its_other_stages(cli):
+    line = "train --model llama --objective recall --max_length 128 --data texts --eval_documents 0 --use_cpu --json"
+    report = cli(
+        f"{line} --max_steps 1 --output_dir out --eval_strategy steps --train_sampling_strategy group_by_length"
+    )
+    assert report["log"][-1]["step"] == 1
+
+
 @pytest.mark.slow
 def test_sharded_ranks_end_where_plain_ones_do(cli, tmp_path):
     line = "train --model llama --objective recall --max_length 128 --data texts --eval_documents 0 --use_cpu"

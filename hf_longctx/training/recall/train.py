@@ -111,10 +111,9 @@ def _first_gains(config: BackboneConfig, original: BackboneConfig) -> Tensor:
     Slower pairs tell near keys from far ones less clearly, and without this the heads lose their aim.
     """
     cpu, gains = torch.device("cpu"), torch.ones(config.head_dim)
-    wanted = rope.frequencies_on(cpu, original)[1] * (
-        1 + 0.1 * math.log(config.context_length / original.context_length)
-    )
-    gains[: config.rotary_dim] = (wanted / rope.frequencies_on(cpu, config)[1]) ** 2
+    (_, before), (_, now) = rope.frequencies_on(cpu, original), rope.frequencies_on(cpu, config)  # on cos and sin
+    wanted = before * (1 + 0.1 * math.log(config.context_length / original.context_length))
+    gains[: config.rotary_dim] = (wanted / now) ** 2
     return gains
 
 

@@ -1,6 +1,7 @@
 """Extends a model, and trains it to find things again."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from hf_longctx.data.encode import Encoder
@@ -16,6 +17,9 @@ from hf_longctx.training.stages.base.stage import Stage, Work
 from hf_longctx.training.stages.window import texts_of
 
 _TRIAL_ROWS = 6  # one of each kind, for a dry run
+# The stage writes its own rows and evaluates none, so a recipe's values of these are for its other stages.
+_FIXED = {"eval_strategy": "no", "eval_on_start": False, "load_best_model_at_end": False}
+_FIXED |= {"train_sampling_strategy": "random"}
 
 
 class Recall(Stage):
@@ -26,6 +30,9 @@ class Recall(Stage):
 
     def freezes_weights(self) -> bool:
         return True
+
+    def uses(self, name: str) -> bool:
+        return name not in _FIXED and super().uses(name)
 
     def choose_extension(self, config: BackboneConfig, length: int, earlier: Stage | None) -> Extension | None:
         """The first that will be tried. The others differ from it only in their parameters."""
@@ -43,4 +50,5 @@ class Recall(Stage):
         rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         if work.is_trial:
             extensions, rows = extensions[:1], min(rows, _TRIAL_ROWS)
-        return recall_phases(work.model, Encoder(work.tokenizer), texts_of(work), extensions, rows, args.seed)
+        for phase in recall_phases(work.model, Encoder(work.tokenizer), texts_of(work), extensions, rows, args.seed):
+            yield replace(phase, arguments=_FIXED)
