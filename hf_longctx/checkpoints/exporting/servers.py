@@ -73,7 +73,7 @@ _APPLIED: dict[str, tuple[set[str] | None, ...]] = {
     "cohere": (_BASE, _ALL, _MOST, _BASE),
     "deepseek_v3": (None, _BASE | {"yarn", "ramp"}, None, None),
 }
-_FIXED_METHODS = ("llama3", "yarn", "linear", "abf", "ntk")
+FIXED_METHODS = ("llama3", "yarn", "linear", "abf", "ntk")  # their frequencies do not change with the length
 _PUBLISHED_PERIODS = {"gemma3_text": 6, "olmo3": 4, "qwen3_5_text": 4}  # every so many layers, one has full attention
 _USUAL_BASE = 10_000
 
@@ -85,10 +85,10 @@ def served_methods(config: BackboneConfig) -> list[str]:
     except InputError:  # it has no stock form
         family = None
     if family is None or not config.uses_rope:
-        return list(_FIXED_METHODS)
+        return list(FIXED_METHODS)
     cells = [_applied(server, family) for server in ("llama.cpp", "vllm", "mlx")]
     known = [cell for cell in cells if cell is not None] or [_SCALED]
-    counts = {method: sum(_needs_of(method, config) <= cell for cell in known) for method in _FIXED_METHODS}
+    counts = {method: sum(_needs_of(method, config) <= cell for cell in known) for method in FIXED_METHODS}
     return [method for method, count in counts.items() if count == max(counts.values())]
 
 
@@ -116,7 +116,7 @@ def check_served(config: BackboneConfig, server: str) -> None:
     way = f"Serve it with {' or '.join([*others, 'transformers serve'])}"
     applied = _applied(server, _family(config)) or _NOTHING
     is_owed_to_rope = config.uses_rope and _shape_needs(config) <= applied
-    if is_owed_to_rope and (methods := [name for name in _FIXED_METHODS if _needs_of(name, config) <= applied]):
+    if is_owed_to_rope and (methods := [name for name in FIXED_METHODS if _needs_of(name, config) <= applied]):
         way += f", or extend the original model with --method {' or '.join(methods)}"
     raise InputError(f"{server} {fault}, so it would not run this model. {way}.")
 

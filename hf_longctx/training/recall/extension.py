@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from hf_longctx.checkpoints.exporting.servers import served_methods
+from hf_longctx.checkpoints.exporting.servers import FIXED_METHODS, served_methods
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import as_trained
 
 Extension = dict[str, Any]  # the arguments of `extend_context`
 
-STOCK_METHODS = ("llama3", "yarn", "linear", "abf", "ntk")  # their frequencies are fixed, and servers read them
 SHORTEST_TEACHER = 32
 # A pair that turns fewer times than the first number in the trained length is slowed in full, and one that turns more
 # often than the second stays as it is. The usual ramps slow too few pairs, which then disagree about a far distance.
@@ -23,8 +22,8 @@ def recall_extensions(
     """The extensions to try. There is none if the model is to keep the RoPE that it was trained with."""
     if config.length_limit is None and not (config.extension and as_trained(config).length_limit):
         raise InputError("Recall training needs a model with RoPE in attention that has no sliding window.")
-    if method is not None and method not in STOCK_METHODS:
-        raise InputError(f"Recall training gives stock weights, so its method is one of {', '.join(STOCK_METHODS)}.")
+    if method is not None and method not in FIXED_METHODS:
+        raise InputError(f"Recall training gives stock weights, so its method is one of {', '.join(FIXED_METHODS)}.")
     teacher, max_length = as_trained(config), max_length or config.context_length
     length = teacher.context_length
     if length < SHORTEST_TEACHER:
@@ -42,7 +41,7 @@ def recall_extensions(
 
 def _choices(teacher: BackboneConfig, factor: float) -> list[Extension]:
     rope = teacher.rope
-    if rope["rope_type"] in STOCK_METHODS:  # it is scaled already, so it goes further the same way
+    if rope["rope_type"] in FIXED_METHODS:  # it is scaled already, so it goes further the same way
         return [{"method": rope["rope_type"]}]
     method = "abf" if teacher.extension else served_methods(teacher)[0]  # such a teacher has a larger base
     if method == "llama3":

@@ -53,8 +53,8 @@ def own_texts(
     chats = count // 4 if encoder.tokenizer.chat_template else 0
     names, lead = FactMaker(encoder, rng), encoder.prompt("", chat=False) or encoder.end
     prompts = [lead + encoder.plain(f" {names.name()}")[:1] for _ in range(count - chats)]
-    size, written = min(_OWN_TOKENS, teacher_length // 4), list[list[int]]()
-    written += [ids[len(lead) :] for ids in _continued(model, encoder, prompts, size, seed)]
+    size = min(_OWN_TOKENS, teacher_length // 4)
+    written = [ids[len(lead) :] for ids in _continued(model, encoder, prompts, size, seed)]
     if chats:
         head, tail = encoder.frame("", "", chat=True)
         prompts = [head + encoder.run_on(texts.draw(_CHAT_PROMPT, rng)) + tail for _ in range(chats)]
