@@ -46,7 +46,7 @@ class Row:
     shape: str
     left_out: str  # a key of LEFT_OUT, or nothing if the record is used
     notes: list[str]  # what it lost or had changed, or the place and the cause of its fault
-    columns: Columns
+    documents: list[Columns]  # one, or one for each round of a chat
 
 
 def load_documents(
@@ -86,8 +86,7 @@ def load_corpus(
             for note in sorted(notes - said):  # at once, since a stream may never reach its end
                 logger.warning(f"{source}: in some records, {note}.")
             said |= notes
-            if not row.left_out:
-                yield row.columns
+            yield from row.documents
         _report(source, left_out, [])
 
     if streaming or isinstance(source.path, datasets.IterableDataset):
@@ -103,18 +102,22 @@ def load_corpus(
 
     def stored() -> Iterator[dict[str, object]]:
         for row in _rows(source, tokenizer, objective, skip):
-            yield dict(dict.fromkeys(columns), **row.columns, shape=row.shape, left_out=row.left_out, notes=row.notes)
+            first = row.documents[0] if row.documents else dict.fromkeys(columns)
+            yield {**first, "shape": row.shape, "left_out": row.left_out, "notes": row.notes}
+            for further in row.documents[1:]:  # it has no shape, so it is not counted as a record
+                yield {**further, "shape": "", "left_out": "", "notes": []}
 
     try:
         table = datasets.Dataset.from_generator(stored, features, fingerprint=key, writer_batch_size=_BATCH)
     except datasets.exceptions.DatasetGenerationError as error:
         raise error.__cause__ or error from None
     arrow = table.with_format("arrow")
-    found, left_out = _counts(arrow["shape"]), _counts(arrow["left_out"])
+    is_record = pc.or_(pc.not_equal(arrow["shape"], ""), pc.not_equal(arrow["left_out"], ""))
+    found, left_out = _counts(arrow["shape"]), _counts(arrow["left_out"].filter(is_record))
     is_faulty = pc.equal(arrow["left_out"], "bad")
     faults = pc.list_flatten(arrow["notes"].filter(is_faulty))[:_MOST_NOTES].to_pylist()
     for note, count in _counts(pc.list_flatten(arrow["notes"].filter(pc.invert(is_faulty)))).most_common(_MOST_NOTES):
-        logger.warning(f"{source}: in {count:,} of {len(table):,} records, {note}.")
+        logger.warning(f"{source}: in {count:,} of {left_out.total():,} records, {note}.")
     if _report(source, left_out, faults):
         table = table.filter(lambda notes: [not note for note in notes], input_columns="left_out", batched=True)
     del found[""], left_out[""]
@@ -174,7 +177,7 @@ def _skipped(where: str, error: InputError, skip: bool) -> str:
 def _rows(source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objective, skip: bool) -> Iterator[Row]:
     records, seen = examples(source, skip), Counter[str]()
     first_fault = ""
-    encoder, (_, make_columns) = Encoder(tokenizer), _LAYOUTS[objective]
+    encoder, (_, make_columns) = Encoder(tokenizer, may_omit=skip), _LAYOUTS[objective]
     while batch := list(itertools.islice(records, _BATCH)):
         texts = {at: example.text for at, (_, _, example, _) in enumerate(batch) if isinstance(example, Text)}
         plain = {at: text for at, text in texts.items() if not encoder.is_formatted(text)}
@@ -184,15 +187,17 @@ def _rows(source: Source, tokenizer: PreTrainedTokenizerBase, objective: Objecti
             try:
                 if at in tokenised:
                     example = Tokens(tokenised[at], tokenised[at])
-                found = example if isinstance(example, str) else make_columns(example, encoder)
+                parts = encoder.rounds(example) if objective == "sft" and isinstance(example, Chat) else [example]
+                found = [part if isinstance(part, str) else make_columns(part, encoder) for part in parts]
             except InputError as error:
-                found, notes = "bad", {_skipped(where, error, skip)}
+                found, notes = ["bad"], {_skipped(where, error, skip)}
                 encoder.notes.clear()
-            left_out, columns = (found, {}) if isinstance(found, str) else ("", found)
+            made = [columns for columns in found if not isinstance(columns, str)]
+            left_out = "" if made else str(found[0])
             seen[left_out] += 1
             if left_out == "bad" and not first_fault:
                 first_fault = f" The first fault: {min(notes)}"
-            yield Row(shape, left_out, sorted(notes | encoder.notes), columns)
+            yield Row(shape, left_out, sorted(notes | encoder.notes), made)
     if not seen[""]:
         causes = ", ".join(f"{count:,} {LEFT_OUT[cause]}" for cause, count in seen.items())
         raise InputError(
@@ -242,7 +247,7 @@ def long_documents(
 ) -> list[dict[str, list[int]]]:
     """The beginnings of the first `count` documents that have `length` tokens."""
     rows = (row for source in sources for row in _rows(source, tokenizer, "pretrain", skip))
-    read_ids = (row.columns.get("input_ids") for row in rows)
+    read_ids = (document["input_ids"] for row in rows for document in row.documents)
     long = (ids[:length] for ids in read_ids if isinstance(ids, list) and len(ids) >= length)
     if not (found := [{"input_ids": ids} for ids in itertools.islice(long, count)]):
         raise InputError(f"No document in {', '.join(map(str, sources))} has {length:,} tokens.")

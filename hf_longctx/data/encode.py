@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from hf_longctx.data.chats import adapting
 from hf_longctx.data.chats.inline_results import Span
 from hf_longctx.data.chats.template import Template
 from hf_longctx.data.shapes import Asked, Chat, Completion, Preference, Text, Tokens
@@ -23,8 +24,9 @@ _PRIVATE = 0x10FF00  # the end of the last private-use plane
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, may_omit: bool = False) -> None:
         self.tokenizer, self.size = tokenizer, len(tokenizer)
+        self.may_omit = may_omit  # reasoning and remarks that the chat template has no place for
         self.notes: set[str] = set()  # what the examples lost or had changed; whoever reports them clears them
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         added = tokenizer.added_tokens_decoder.items()
@@ -134,6 +136,12 @@ class Encoder:
         head, tail, *_ = text.split(_GAP)
         return self._ids(self._chat_tokens(head)), self._ids(self._chat_tokens(tail))
 
+    def rounds(self, chat: Chat) -> list[Chat]:
+        """The chats that together teach all of this one. It is itself, unless the template hides earlier reasoning."""
+        if cuts := self.template.cuts(Chat(*self._hide(list(chat)))):
+            self.notes.add("the chat template hides earlier reasoning or remarks, so each round becomes a document")
+        return adapting.rounds(chat, cuts)
+
     def encode(self, example: Text | Tokens | Completion | Chat | Asked) -> Tokens:
         if isinstance(example, Asked):
             laid_out = example.laid_out(chat=bool(self.tokenizer.chat_template))
@@ -143,7 +151,7 @@ class Encoder:
                 raise InputError(f"a token or label lies outside the tokenizer's {self.size:,} ids.")
             return example
         if isinstance(example, Chat):
-            text, spans = self.template.write(Chat(*self._hide(list(example))))
+            text, spans = self.template.write(Chat(*self._hide(list(example))), self.may_omit)
             return _labelled(joined(list(self._chat_tokens(text))), spans)
         if isinstance(example, Completion):
             return self._completion(example, control=self.is_formatted("".join(example)))

@@ -17,16 +17,19 @@ from tests.helpers import tokenizer
 pytestmark = pytest.mark.usefixtures("cli")
 LINES = ["The caf\xe9 opens at six.", "Ask for table_2."]
 PAGE = f"<html><head><style>p {{}}</style></head><body><h1>{LINES[0]}</h1><script>x()</script><p>{LINES[1]}</p></body>"
+STAMPED = b"q 300 0 0 99 0 0 cm BI /W 2 /H 1 /CS /G /BPC 8 ID az EI Q BT /F 8 Tf 150 3 Td (2) Tj ET"
 WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
 
 
 def write_pdf(path, lines=LINES, trailer=b""):
-    """A page for each line. A page without one has only a grey box, as a scan has only a picture."""
+    """A page for each line. A page without one has only a grey box, as a scan has only a picture. Bytes are drawn."""
     font = b"<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>>>>>"
     kids = b" ".join(b"%d 0 R" % (3 + 2 * n) for n in range(len(lines)))
     parts = [b"<</Type/Catalog/Pages 2 0 R>>", b"<</Type/Pages/Count %d/Kids[%s]>>" % (len(lines), kids)]
     for line in lines:
-        drawn = b"BT /F 12 Tf 20 50 Td (%s) Tj ET" % line.encode("cp1252") if line else b"0.5 g 0 0 99 99 re f"
+        drawn = line
+        if isinstance(line, str):
+            drawn = b"BT /F 12 Tf 20 50 Td (%s) Tj ET" % line.encode("cp1252") if line else b"0.5 g 0 0 99 99 re f"
         parts += [
             b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 300 99]/Resources%s/Contents %d 0 R>>" % (font, len(parts) + 2)
         ]
@@ -128,18 +131,22 @@ def test_data_that_cannot_be_read_is_not_passed_over_in_a_folder(name):
     assert len(lc.load_documents("texts", tokenizer(), skip_bad_rows=True)) == 2
 
 
-def test_a_scan_behind_a_typed_cover_is_faulty(papers):
-    write_pdf("scan.pdf", ["Cover", "", ""])
-    with pytest.raises(lc.InputError, match="2 of its 3 pages hold no text"):
-        texts("scan.pdf")
+@pytest.mark.parametrize("scan", ["", STAMPED])
+def test_a_scanned_page_is_faulty_and_can_be_left_out_alone(scan, papers, caplog):
+    write_pdf("mixed.pdf", ["One", scan, "Three"])
+    for read in (texts, lambda name: as_source(name).whole_text()):
+        with pytest.raises(lc.InputError, match=r"mixed.pdf, page 2: .* 1 of its 3 pages.*--skip-bad-rows"):
+            read("mixed.pdf")
+    assert as_source("mixed.pdf").whole_text(skip=True) == "One\n\nThree"
+    for _ in range(2):  # the second time from the cache
+        caplog.clear()
+        (row,) = lc.load_documents("mixed.pdf", tokenizer(), skip_bad_rows=True)
+        assert tokenizer().decode(row["input_ids"]) == "One\n\nThree<end>" and "page 2" in caplog.text
 
 
-def test_scanned_pages_are_counted_on_every_load(papers, caplog):
-    write_pdf("mixed.pdf", ["One", "", "", "Four"])
-    for _ in range(2):
-        (row,) = lc.load_documents("mixed.pdf", tokenizer())
-    assert tokenizer().decode(row["input_ids"]) == "One\n\nFour<end>"
-    assert caplog.text.count("2 pages of mixed.pdf hold no text") == 2
+def test_blank_pages_lose_nothing(papers, caplog):
+    write_pdf("roomy.pdf", ["One", b"", b"1 g 0 0 99 99 re f", b"", b"BT /F 8 Tf 150 3 Td (5) Tj ET"])
+    assert texts("roomy.pdf") == ["One\n\n5"] and not caplog.text
 
 
 def test_without_the_extra_documents_are_refused_by_name(papers, monkeypatch):

@@ -34,18 +34,47 @@ def documents(source, **options):
     return [words.decode(row["input_ids"]) for row in lc.load_documents(source, words, **options)]
 
 
+def taught(turns, template, **options):
+    """The labelled text of each document that a chat gives."""
+    words = encoder(template).tokenizer
+    rows = lc.load_documents([{"messages": turns}], words, **options)
+    return [words.decode([label for label in row["labels"] if label >= 0]) for row in rows]
+
+
 @pytest.mark.parametrize("field", ["reasoning_content", "thinking", "reasoning"])
-def test_reasoning_is_taught_from_its_opening_or_its_loss_is_said(field):
+def test_reasoning_is_taught_from_its_opening(field):
     last = {"messages": [TURNS[0], TURNS[1] | {field: "calm"}]}
     assert labelled(last, THINKS) == ("user q. assistant {(calm)a.}", "")
-    assert "leaves out some reasoning" in labelled(last)[1]
-    assert "leaves out some reasoning" in labelled({"messages": [*last["messages"], *TURNS[2:]]}, THINKS)[1]
 
 
-def test_a_think_block_that_the_template_cuts():
-    cuts = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
-    record = {"messages": [TURNS[0], TURNS[1] | {"content": "<think>calm</think>yes"}]}
-    assert labelled(record, cuts) == ("user q. assistant {yes.}", "the chat template leaves out some reasoning")
+@pytest.mark.parametrize("streaming", [False, True])
+def test_reasoning_that_shows_only_in_the_last_round_is_taught_in_every_round(streaming, caplog):
+    turns = [TURNS[0], TURNS[1] | {"thinking": "calm"}, TURNS[2], TURNS[3] | {"thinking": "calm"}, *TURNS[:2]]
+    assert taught(turns, THINKS, streaming=streaming) == ["(calm)a<end>", "(calm)b<end>", "()a<end>"]
+    assert streaming or "in 1 of 1 records" in caplog.text
+    turns[1] |= {"weight": 0}
+    assert taught(turns[:4], THINKS) == ["(calm)b<end>"]
+
+
+CUTS = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+CALLS = CHATML.replace("m.content", "(m.tool_calls[0].function.values() | join if m.tool_calls else m.content)")
+
+
+@pytest.mark.parametrize(
+    ("answer", "template", "kind", "rest"),
+    [
+        (TURNS[1] | {"thinking": "q"}, CHATML, "reasoning", "a"),  # the text has a "q" by chance
+        (TURNS[1] | {"content": "<think>calm</think>yes"}, CUTS, "reasoning", "yes"),
+        (CALL | {"content": "Wait."}, CALLS, "remarks beside tool calls", "ferry{'pier': 'north'}"),
+    ],
+)
+def test_what_the_template_has_no_place_for_is_left_out_only_when_asked(answer, template, kind, rest, caplog):
+    turns = [TURNS[0], answer, *TURNS[2:]]
+    for objective in ("sft", "pretrain"):
+        with pytest.raises(lc.InputError, match=f"no place for this chat's {kind}.*--skip-bad-rows"):
+            taught(turns, template, objective=objective)
+    assert taught(turns, template, skip_bad_rows=True) == [f"{rest}<end>b<end>"]
+    assert f"in 1 of 1 records, the chat template leaves out some {kind}" in caplog.text
 
 
 def test_roles_that_the_template_passes_over_become_the_users():

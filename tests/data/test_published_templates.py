@@ -22,7 +22,7 @@ def call(name):
     return {"id": name.ljust(9, "0"), "function": {"name": name, "arguments": {"pier": "north"}}}
 
 
-def published(name):
+def published(name, may_omit=False):
     trl = importlib.util.find_spec("trl")
     if not trl or not (path := Path(trl.origin).with_name("chat_templates") / f"{name}.jinja").is_file():
         pytest.skip("needs the chat templates that TRL ships")
@@ -30,7 +30,7 @@ def published(name):
     words.chat_template = path.read_text(encoding="utf-8")
     control = re.findall(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]', words.chat_template)
     words.add_special_tokens({"extra_special_tokens": sorted(set(control)), "bos_token": "<start>"})
-    return Encoder(words)
+    return Encoder(words, may_omit)
 
 
 def text_and_labels(encoder, turns, tools=None):
@@ -52,9 +52,20 @@ def test_every_call_and_answer_is_taught_and_no_result(name):
     results = [turn("tool", f"RESULT {tool}", tool_call_id=call(tool)["id"], name=tool) for tool in ("ferry", "bus")]
     turns = [turn("user", "ASKED"), turn("assistant", "", tool_calls=[call("ferry"), call("bus")]), *results]
     turns += [turn("assistant", "Noon."), turn("user", "ASKED again"), turn("assistant", "Yes.", thinking="Sure.")]
-    text, taught = text_and_labels(published(name), turns, TOOLS)
+    text, taught = text_and_labels(published(name, may_omit=True), turns, TOOLS)
     assert text.count("RESULT") == 2 and re.search("ferry.*north.*bus.*north.*Noon.*Yes", taught, re.DOTALL)
     assert not re.search(r"ASKED|RESULT|response:|response\|>", taught)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3", "glm4moe"])
+def test_every_thought_and_answer_is_taught_once(name):
+    turns = [turn("user", "ASKED"), turn("assistant", "", tool_calls=[call("ferry")], thinking="STEP1")]
+    turns += [turn("tool", "RESULT"), turn("assistant", "STEP3", thinking="STEP2")]
+    turns += [turn("user", "ASKED"), turn("assistant", "STEP5", thinking="STEP4")]
+    encoder = published(name)
+    rounds = encoder.rounds(recognise({"messages": turns, "tools": TOOLS}, {})[1])
+    taught = encoder.tokenizer.decode([label for chat in rounds for label in encoder.encode(chat).labels if label >= 0])
+    assert re.findall(r"STEP\d|ASKED|RESULT", taught) == [f"STEP{number}" for number in range(1, 6)]
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_training"])

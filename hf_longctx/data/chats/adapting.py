@@ -1,5 +1,6 @@
 """Rewrites a chat for a template that would refuse it, or drop a part of it."""
 
+import itertools
 import json
 
 from hf_longctx.data.chats.turns import Turn
@@ -67,6 +68,13 @@ def alternating(chat: Chat) -> Chat:
         if not turn.get("weight", 1):
             last["weight"] = 0
     return Chat(turns, chat.tools)
+
+
+def rounds(chat: Chat, cuts: list[int]) -> list[Chat]:
+    """Make a chat that ends at each cut, and one that is whole. Each teaches only the answers after the cut before."""
+    untaught = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in chat.turns]
+    bounds = itertools.pairwise([0, *cuts, len(chat.turns)])
+    return [Chat(untaught[:begin] + chat.turns[begin:end], chat.tools) for begin, end in bounds]
 
 
 def _json(value: object) -> str:

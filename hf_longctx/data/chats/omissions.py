@@ -10,8 +10,8 @@ from hf_longctx.data.chats.turns import Turn
 from hf_longctx.data.shapes import Chat
 
 KINDS = {"system": "system text", "user": "questions", "assistant": "answers", "tool": "tool results"}
-# A model is not shown these at inference either, so the chat is still right without them.
-DISPENSABLE = {"reasoning", "remarks beside tool calls"}
+# What a model writes on its way to an answer. Without these a chat still makes sense, but teaches less.
+ASIDES = {"reasoning", "remarks beside tool calls"}
 _DISTINCT = 6  # characters; a shorter result could be there by chance
 _THINKING = re.compile(r"(?:\s*<think>)?(.*)</think>(.*)", re.DOTALL)
 
@@ -27,12 +27,23 @@ def missing_kinds(chat: Chat, text: str) -> set[str]:
     return missing
 
 
+def lost_asides(chat: Chat, text: str) -> dict[int, set[str]]:
+    """The kinds of aside that the text lacks, by the index of their answer. Only answers that are taught count."""
+    taught = ((at, turn) for at, turn in enumerate(chat.turns) if turn["role"] == "assistant" and turn.get("weight", 1))
+    return {at: lost for at, turn in taught if (lost := missing_kinds(Chat([turn]), text) & ASIDES)}
+
+
 def with_stand_ins(chat: Chat) -> Chat:
     """Put a plain word for each text. A template may escape or edit a text, but can only keep or drop a word."""
     words = (f"word{number}x" for number in itertools.count())
     turns: list[Turn] = []
     for turn in chat.turns:
-        turn = turn | {"content": turn["content"] and next(words)}
+        reasoning, content = _thought_and_said(turn)
+        thought = f"<think>\n{next(words)}\n</think>\n\n" if reasoning.strip() else ""
+        turn = turn | {"content": thought + (content.strip() and next(words))}
+        if turn.get("reasoning", "").strip():
+            word = next(words)
+            turn |= {"reasoning_content": word, "thinking": word, "reasoning": word}
         if "tool_calls" in turn:
             functions = ({"name": next(words), "arguments": {"key": next(words)}} for _ in turn["tool_calls"])
             turn["tool_calls"] = [call | {"function": plain} for call, plain in zip(turn["tool_calls"], functions)]
@@ -54,14 +65,18 @@ def _pieces(chat: Chat) -> Iterator[tuple[str, str]]:
     for tool in chat.tools or []:
         yield from (("tools", text) for text in _texts([tool["function"].get(key) for key in ("name", "description")]))
     for turn in chat.turns:
-        content = turn["content"]
-        if turn["role"] == "assistant" and (thinking := _THINKING.fullmatch(content)):
-            yield "reasoning", thinking[1]
-            content = thinking[2]
+        reasoning, content = _thought_and_said(turn)
+        yield "reasoning", reasoning
         yield "remarks beside tool calls" if "tool_calls" in turn else KINDS[turn["role"]], content
         yield "reasoning", turn.get("reasoning", "")
         for call in turn.get("tool_calls", []):
             yield from (("tool calls", text) for text in _texts(call["function"]))
+
+
+def _thought_and_said(turn: Turn) -> tuple[str, str]:
+    """Part the reasoning that opens an answer's content from the rest."""
+    thinking = _THINKING.fullmatch(turn["content"]) if turn["role"] == "assistant" else None
+    return (thinking[1], thinking[2]) if thinking else ("", turn["content"])
 
 
 def _texts(value: object) -> Iterator[str]:

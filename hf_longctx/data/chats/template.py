@@ -1,5 +1,6 @@
 """Renders a conversation with the tokenizer's chat template, and finds the place of each answer in the text."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -10,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from hf_longctx.data.chats import adapting
 from hf_longctx.data.chats.inline_results import SLOT, InlineResults, ResultTags, Span, without
-from hf_longctx.data.chats.omissions import DISPENSABLE, KINDS, missing_kinds, teaches_results, with_stand_ins
+from hf_longctx.data.chats.omissions import ASIDES, KINDS, lost_asides, missing_kinds, teaches_results, with_stand_ins
 from hf_longctx.data.chats.turns import ToolCall, Turn
 from hf_longctx.data.shapes import Chat
 from hf_longctx.messages import InputError
@@ -74,9 +75,39 @@ class Template:
     def text(self, chat: Chat) -> str:
         return self._render(chat)[0]
 
-    def write(self, original: Chat) -> tuple[str, list[Span]]:
-        """The text, and the spans of the answers that are to be imitated, their end-of-turn tokens included."""
+    def cuts(self, chat: Chat) -> list[int]:
+        """The numbers of turns after which the chat must end, for the template to show that answer's asides.
+
+        Many templates show reasoning only in a chat's last round.
+        """
+        cuts: list[int] = []
+        lost = self._lost_asides(chat)
+        for at in reversed(range(len(chat.turns) - 1)):
+            if at not in lost or chat.turns[at + 1]["role"] == "assistant":
+                continue
+            with contextlib.suppress(InputError):  # the template may refuse a chat that ends there
+                lost_in_start = self._lost_asides(Chat(chat.turns[: at + 1], chat.tools))
+                if lost_in_start.get(at, set()) < lost[at]:
+                    cuts.insert(0, at + 1)
+                    lost = lost_in_start
+        return cuts
+
+    def _lost_asides(self, chat: Chat) -> dict[int, set[str]]:
+        if not lost_asides(chat, ""):  # it has none
+            return {}
+        plain = with_stand_ins(chat)
+        return lost_asides(plain, self._render_whole(plain)[1])
+
+    def write(self, original: Chat, may_omit: bool = False) -> tuple[str, list[Span]]:
+        """The text, and the spans of the answers that are to be imitated, their end-of-turn tokens included.
+
+        A chat that would lose reasoning, or remarks beside tool calls, is refused unless the template `may_omit` them.
+        """
         chat, text, marks = self._render_whole(original)
+        for kind in sorted({kind for kinds in self._lost_asides(original).values() for kind in kinds}):
+            if not may_omit:
+                raise InputError(f"the chat template has no place for this chat's {kind}.")
+            self.notes.add(f"the chat template leaves out some {kind}")
         if not any(turn["role"] == "tool" for turn in chat.turns):
             return self._taught(chat, text, marks)
         if self.inline_results and (taught := self.inline_results.taught(chat, text)) is not None:
@@ -127,9 +158,8 @@ class Template:
                 if (still := missing_kinds(original, self._try(moved))) < missing:
                     chat, missing, (text, spans) = moved, still, self._render(moved)
                     self.notes.add(f"the chat template does not show {KINDS[role]}, so the user's turn holds it")
-        if missing - DISPENSABLE and (lost := sorted(self._dropped(chat) - DISPENSABLE)):
+        if missing - ASIDES and (lost := sorted(self._dropped(chat) - ASIDES)):
             raise InputError(f"the chat template leaves out some of this chat's {' and '.join(lost)}.")
-        self.notes.update(f"the chat template leaves out some {kind}" for kind in missing & DISPENSABLE)
         return chat, text, spans
 
     def _dropped(self, chat: Chat) -> set[str]:

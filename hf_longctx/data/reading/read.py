@@ -33,6 +33,7 @@ OTHER_DOCUMENTS = (
     *(".xls", ".xlsx", ".xlsm", ".ods", ".arrow", ".bz2", ".xz", ".zst"),
 )
 _ARCHIVES = (".zip", ".tar")  # a folder may hold one beside what was unpacked from it
+_MOST_NAMED = 8  # pages, in a message
 _SNIFFED_BYTES = 8000  # in which git looks for a NUL, to tell a binary file
 _GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -69,19 +70,19 @@ def read_text(path: Path) -> str:
     """Return a whole text file, with any line ends as newlines."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    return text_of(_only_record(_text, path))
+    return text_of(_all_records(_text, path)[0])
 
 
-def read_whole(path: Path) -> Record:
-    """Read a file of any kind as one text."""
-    return _only_record(_whole, path)
+def read_whole(path: Path) -> list[Record]:
+    """Read a file of any kind as one text. Any fault of a part of it comes first."""
+    return _all_records(_whole, path)
 
 
-def _only_record(reader: Callable[[Path], Iterator[Record]], path: Path) -> Record:
+def _all_records(reader: Callable[[Path], Iterator[Record]], path: Path) -> list[Record]:
     try:
-        return next(reader(path))
+        return list(reader(path))
     except _GZIP_ERRORS as error:
-        return str(path), InputError(f"not a whole gzip file: {error}.")
+        return [(str(path), InputError(f"not a whole gzip file: {error}."))]
 
 
 @contextlib.contextmanager
@@ -152,9 +153,12 @@ def _document(path: Path) -> Iterator[Record]:
     except InputError as error:
         yield str(path), error
         return
-    text, blank = "\n\n".join(filter(None, pages)), pages.count("")
-    note = f"{blank:,} pages of {path.name} hold no text, and may be scans" if blank else ""
-    note = note if text else f"{path.name} holds no text"
+    if scanned := [str(number) for number, page in enumerate(pages, 1) if page is None]:  # the rest is read if skipped
+        numbers = ", ".join(scanned[:_MOST_NAMED]) + " and more" * (len(scanned) > _MOST_NAMED)
+        fault = f"pictures take the place of text on {len(scanned):,} of its {len(pages):,} pages."
+        yield f"{path}, page {numbers}", InputError(f"{fault} If they are scans, run OCR on it first.")
+    text = "\n\n".join(filter(None, pages))
+    note = "" if text else f"{path.name} holds no text"
     yield str(path), InputError(_TOO_LONG) if len(text) > MOST_CHARACTERS else NotedText(text, note)
 
 
@@ -170,7 +174,7 @@ def read_repository(root: Path, files: Iterable[Path]) -> Iterator[Record]:
             binaries.append(name)
             continue
         is_notebook = kind_of(path) == ".ipynb"  # whose pictures are no code
-        where, found = _only_record(_document if is_notebook else _text, path)
+        where, found = _all_records(_document if is_notebook else _text, path)[0]
         if isinstance(found, InputError):
             yield where, found
             continue

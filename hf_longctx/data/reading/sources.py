@@ -90,7 +90,8 @@ class Source:
         if not (self.local_files() or (self.repository or Path(str(self))).is_dir()):
             raise InputError(f"There is no file {self}.")
         files = self.open().files
-        records = read.read_repository(self.repository, files) if self.repository else map(read.read_whole, files)
+        wholes = (record for path in files for record in read.read_whole(path))
+        records = read.read_repository(self.repository, files) if self.repository else wholes
         texts = []
         for record in records:
             try:

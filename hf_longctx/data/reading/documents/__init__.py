@@ -42,8 +42,8 @@ def lacks_extra(kind: str) -> bool:
     return kind in FORMATS and FORMATS[kind].needs_extra and not versions()
 
 
-def pages(content: bytes, kind: str) -> list[str]:
-    """Return the text of each page of a PDF, or the whole text of another document."""
+def pages(content: bytes, kind: str) -> list[str | None]:
+    """Return the text of each page of a PDF, or the whole text of another document. A scanned page gives None."""
     if len(content) > FORMATS[kind].most_bytes:
         raise InputError(f"larger than the limit of {FORMATS[kind].most_bytes >> 20:,} MiB for a {kind} file.")
     try:

@@ -7,6 +7,7 @@ import pypdfium2
 
 from hf_longctx.data.reading.documents.pdf.forms import with_form_values
 from hf_longctx.data.reading.documents.pdf.glyphs import LINE_END_HYPHEN, visible_glyphs
+from hf_longctx.data.reading.documents.pdf.scans import is_scanned
 from hf_longctx.data.reading.documents.pdf.spelling import spell
 from hf_longctx.messages import InputError
 
@@ -14,7 +15,7 @@ _BROKEN_WORD = re.compile(rf"(?<![\w-])([\w-]*+){LINE_END_HYPHEN}(?=([\w-]*))")
 _SHORTEST_WORD = 4  # of a compound. Shorter ones, such as "in" and "be", are common syllables too.
 
 
-def read(content: bytes) -> list[str]:
+def read(content: bytes) -> list[str | None]:
     try:
         with pypdfium2.PdfDocument(content) as pdf:
             if pdf.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
@@ -27,16 +28,14 @@ def read(content: bytes) -> list[str]:
         raise InputError(f"not a whole PDF. {error}") from None
     if not any(pages):
         raise InputError("this PDF holds no text. If it is a scan, run OCR on it first.")
-    if (blank := pages.count("")) > len(pages) / 2:  # a cover or a figure has none either, but those are few
-        raise InputError(f"{blank:,} of its {len(pages):,} pages hold no text. If it is a scan, run OCR on it first.")
-    whole = re.sub(rf"(?<![\w-])[\w-]*+{LINE_END_HYPHEN}[\w-]*", " ", " ".join(pages))
+    whole = re.sub(rf"(?<![\w-])[\w-]*+{LINE_END_HYPHEN}[\w-]*", " ", " ".join(filter(None, pages)))
     words = set(re.findall(r"\w+(?:-\w+)*", whole.lower()))
-    mended = (_BROKEN_WORD.sub(lambda m: m[1] + "-" * _has_hyphen(m[1], m[2], words), page) for page in pages)
-    return list(mended)
+    return [page and _BROKEN_WORD.sub(lambda m: m[1] + "-" * _has_hyphen(m[1], m[2], words), page) for page in pages]
 
 
-def _page_text(page: pypdfium2.PdfPage) -> str:
-    text = spell(with_form_values(page, visible_glyphs(page)))
+def _page_text(page: pypdfium2.PdfPage) -> str | None:
+    glyphs = with_form_values(page, visible_glyphs(page))
+    text = None if is_scanned(page, glyphs) else spell(glyphs)
     page.close()
     return text
 

@@ -13,7 +13,7 @@ LINE_END_HYPHEN = "\x02"  # PDFium puts this for a hyphen that ends a line, and 
 _INVISIBLE_MODES = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
 _PICTURES = [raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH]
 _MOST_PIXELS = 2000  # along a page's longer side, when it is drawn
-_FAINTEST = 16  # of 255: the least contrast that counts as ink
+FAINTEST = 16  # of 255: the least contrast that counts as ink
 
 Box = tuple[float, float, float, float]  # left, bottom, right, top
 
@@ -81,7 +81,7 @@ def _may_be_hidden(drawn: raw.FPDF_PAGEOBJECT) -> bool:
     """Whether text is drawn invisibly, in white, or on a layer that may be switched off."""
     red, green, blue, alpha = (ctypes.c_uint() for _ in range(4))
     has_colour = raw.FPDFPageObj_GetFillColor(drawn, red, green, blue, alpha)
-    is_faint = has_colour and (not alpha.value or min(red.value, green.value, blue.value) > 255 - _FAINTEST)
+    is_faint = has_colour and (not alpha.value or min(red.value, green.value, blue.value) > 255 - FAINTEST)
     marks = (raw.FPDFPageObj_GetMark(drawn, index) for index in range(raw.FPDFPageObj_CountMarks(drawn)))
     return is_faint or raw.FPDFTextObj_GetTextRenderMode(drawn) in _INVISIBLE_MODES or "OC" in map(_name, marks)
 
@@ -107,7 +107,7 @@ def _hidden_runs(page: PdfPage, suspects: list[Glyph]) -> set[Run | None]:
         ends = np.array([places.to_bitmap(*corners.min(0)), places.to_bitmap(*corners.max(0))]).clip(0)
         (left, top), (right, bottom) = ends.min(0), ends.max(0)
         patch = pixels[max(top - 1, 0) : bottom + 2, max(left - 1, 0) : right + 2]
-        if not patch.size or np.ptp(patch) < _FAINTEST:
+        if not patch.size or np.ptp(patch) < FAINTEST:
             hidden.add(run)
     return hidden
 
