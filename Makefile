@@ -11,7 +11,7 @@ quickstart: .venv/.installed
 test: .venv/.installed-dev .venv/v4/.installed
 	$(BIN)/pytest -n 2 -q -m "not slow and not servers" $(ARGS)
 
-test-slow: .venv/.installed-dev .venv/v4/.installed
+test-slow: .venv/.installed-dev .venv/v4/.installed .venv/fla/.installed
 	$(BIN)/pytest -n 2 -q -m "slow and not servers" $(ARGS)
 
 # The oldest supported transformers and Triton lie in a folder of their own, ahead of the environment's.
@@ -43,6 +43,11 @@ lint: .venv/.installed-dev
 .venv/v4/.installed: .venv/.installed
 	$(PIP) --upgrade --no-deps --target .venv/v4 transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1 \
 		requests urllib3 charset_normalizer idna certifi
+	touch $@
+
+# Stock transformers would take these kernels too if they were in the environment.
+.venv/fla/.installed: .venv/.installed
+	$(PIP) --upgrade --no-deps --target .venv/fla fla-core==0.6.0 einops==0.8.2
 	touch $@
 
 .venv/oldest/.installed: .venv/.installed Makefile

@@ -1,6 +1,7 @@
 """Strategies for answering a question about a text. All but `read_whole` show the model `window` tokens at a time."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from hf_longctx.data.passages import split_text
 from hf_longctx.data.shapes import Asked
+from hf_longctx.inference.queries import Query
 from hf_longctx.inference.reader import Reader
 from hf_longctx.inference.replies import before_next_question
 from hf_longctx.messages import InputError
@@ -113,6 +115,24 @@ STRATEGIES: dict[str, Strategy] = {
     "summarize": summarize,
     "map_reduce": map_reduce,
 }
+
+
+def answer_together(reader: Reader, questions: Sequence[Question], strategy: str, window: int) -> list[str]:
+    """Answer questions about one text. If the strategy shows them all the same text, the model reads that once.
+
+    A truncated text then leaves room for the longest of the questions.
+    """
+    if strategy in ("whole", "truncate") and len(questions) > 1:
+        prompts = [question.tokens(reader) for question in questions]
+        text = list(os.path.commonprefix([prompt[:-1] for prompt in prompts]))
+        queries = [Query(prompt[len(text) :], asked.max_new_tokens) for prompt, asked in zip(prompts, questions)]
+        excess = len(text) + max(query.size for query in queries) - window
+        cut = max(excess, 0) if strategy == "truncate" else 0
+        if cut < len(text):
+            begin = (len(text) - cut) // 2
+            del text[begin : begin + cut]
+            return [answer.text for answer in reader.ask(text, queries)]
+    return [STRATEGIES[strategy](reader, question, window).text for question in questions]
 
 
 def _go_on(strategy: Strategy, reader: Reader, question: Question, context: str, window: int) -> Answer:

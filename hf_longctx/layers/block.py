@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_longctx.layers import tiles
+from hf_longctx.layers import fused, tiles
 from hf_longctx.layers.contract import Context, FeedForwardSpec, MixerSpec, State, scaled
 from hf_longctx.layers.experts import ExpertsSpec
 from hf_longctx.layers.mixers.attention import AttentionSpec
@@ -19,6 +19,7 @@ from hf_longctx.layers.mixers.short_conv import ShortConvSpec
 from hf_longctx.layers.mlp import MLPSpec
 from hf_longctx.layers.norm import Norm
 from hf_longctx.messages import InputError
+from hf_longctx.ops.linear import is_step
 
 # By their names in a config's `mixers`.
 MIXERS: dict[str, type[MixerSpec]] = {
@@ -66,12 +67,20 @@ class Block(GradientCheckpointingLayer):
     def forward(self, residual: Tensor, context: Context, state: State) -> tuple[Tensor, State, Tensor | None]:
         """Returns the residual stream, the mixer's new state and the feed-forward part's routing."""
         branch = None  # the mixer's, while it has not been added yet
-        if self.mixes:
+        fuses = self.multiplier == 1 and is_step(residual)
+        if (
+            fuses
+            and self.mixes
+            and (done := fused.attention_half(residual, self.mixer_norm, self.mixer, context, state))
+        ):
+            residual, state = done
+        elif self.mixes:
             branch, state = self.mixer(self.mixer_norm(residual)[0], context.to(residual.device), state)
             branch = scaled(branch, self.multiplier)
         if self.feed_forward is None:
-            assert branch is not None
-            return residual + branch, state, None
+            return residual if branch is None else residual + branch, state, None
+        if fuses and (total := fused.mlp_half(residual, branch, self.mlp_norm, self.mlp)) is not None:
+            return total, state, None
         if tokens := self._tile_tokens(self.feed_forward, residual if branch is None else branch):
             parameters = [*self.mlp_norm.parameters(), *self.mlp.parameters()]
             residual, branch = residual if branch is None else residual + branch, None

@@ -8,7 +8,7 @@ docs/contributors/adding.md has an example.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,22 @@ Shapes = dict[str, tuple[int, ...]]
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, Segments, Pattern], Tensor]
 
 
+class Heads(NamedTuple):
+    """What one layer's attention works on, in any family. The tensors are (batch, heads, length, d), after RoPE."""
+
+    module: nn.Module
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    pattern: Pattern
+    cap: float | None = None  # on the scores
+    sinks: Tensor | None = None  # (heads,): a score that joins each softmax, and has no value
+
+
+# Takes the place of attention in a pass that is given it as `attend`. Its result is (batch, length, heads, d).
+Attend = Callable[[Heads], Tensor]
+
+
 @dataclass
 class Context:
     """What one forward pass gives to every layer. It has all that `extend_context` may change after they are built."""
@@ -40,8 +56,7 @@ class Context:
     split: Split | None = None  # set if this rank holds only a stretch of the rows
     in_place: bool = False  # a step on the static cache: keys and values are written into the state that is given
     balances: bool = False  # whether the pass gives the routers' loss
-    # Replaces attention. It takes a layer's index and q, k and v, (batch, length, heads · d), before norms and RoPE.
-    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor] | None = None
+    attend: Attend | None = None
 
     def to(self, device: torch.device) -> "Context":
         segments = self.segments.to(device)

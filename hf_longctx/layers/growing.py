@@ -18,16 +18,21 @@ _ROOM = "room"  # the attribute in which a tensor holds the longer one that it b
 
 def append(old: Tensor, new: Tensor) -> Tensor:
     """Join two tensors of (batch, heads, tokens, d) along their tokens."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or old.dtype != new.dtype:
+    is_plain = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and old.dtype == new.dtype
+    if not (is_plain and new.shape[2] < BLOCK <= old.shape[2]):
         return torch.cat([old, new], 2)
-    (batch, heads, cached, width), total = old.shape, old.shape[2] + new.shape[2]
-    if not new.shape[2] < BLOCK <= cached:
-        return torch.cat([old, new], 2)
+    joined = lengthened(old, new.shape[2])
+    joined.narrow(2, old.shape[2], new.shape[2]).copy_(new)
+    return joined
+
+
+def lengthened(old: Tensor, count: int) -> Tensor:
+    """`old`, followed by fewer than `BLOCK` slots that the caller fills in. It has no gradient."""
+    (batch, heads, cached, width), total = old.shape, old.shape[2] + count
     buffer = vars(old).pop(_ROOM, None)  # whoever appends first takes it
     if buffer is None or buffer.shape[2] < total or buffer.is_inference() != torch.is_inference_mode_enabled():
-        buffer = _allocate(old, (batch, heads, cached + BLOCK, width))
+        buffer = _allocate(old, (batch, heads, cached + BLOCK if cached >= BLOCK else total, width))
         buffer.narrow(2, 0, cached).copy_(old)
-    buffer.narrow(2, cached, total - cached).copy_(new)
     joined = buffer.narrow(2, 0, total)
     if total < buffer.shape[2]:
         setattr(joined, _ROOM, buffer)

@@ -32,10 +32,5 @@ class Norm(nn.Module):
             return y.to(self.weight.dtype), total
         return add_norm(NormArgs(x, self.weight, self.bias, residual, gate, self.eps, self.groups, self.center))
 
-    @torch.no_grad()
-    def amplify(self, gains: Tensor) -> None:
-        """Change the weight so that the output, apart from any bias, is multiplied by `gains`."""
-        self.weight.copy_((widen(self.weight) + self.offset) * gains - int(self.offset))
-
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.eps}, center={self.center}, groups={self.groups}, offset={self.offset}"

@@ -15,7 +15,7 @@ from transformers.utils import can_return_tuple
 
 from hf_longctx.compat import CACHE_NAMES, without_hub_kernels
 from hf_longctx.layers.block import Block
-from hf_longctx.layers.contract import Context, State, scaled
+from hf_longctx.layers.contract import Attend, Context, State, scaled
 from hf_longctx.layers.init import initialise
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.config import BackboneConfig, LongCtxConfig, LongCtxHybridConfig
@@ -88,13 +88,14 @@ class Backbone(BaseModel):
         prompt_lengths: Tensor | None = None,
         output_hidden_states: bool | None = None,
         balance_experts: bool | None = None,
+        attend: Attend | None = None,
         **kwargs: object,
     ) -> BackboneOutput:
         """Compute the last hidden states. Each document of a packed row is computed as if it were alone.
 
         Documents are given by `cu_seq_lens_q` or `seq_idx`, else by where `position_ids` does not increase.
         `cache` and `past_key_values` are two names for one argument. `prompt_lengths` is set by `generate`.
-        `balance_experts` overrides the config's field.
+        `balance_experts` overrides the config's field, and `attend` takes the place of attention.
         """
         config = self.config
         if (input_ids is None) == (inputs_embeds is None):
@@ -123,6 +124,7 @@ class Backbone(BaseModel):
 
         context = self.make_context(layout, lengths, buffers.frequencies if buffers else None)
         context.balances = context.balances if balance_experts is None else balance_experts
+        context.attend = attend
         read: Callable[[int], State] | None = partial(caching.read, cache) if progress.seen else None
         write: Callable[[int, State], None] | None = None
         if buffers:

@@ -94,7 +94,7 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
                 total = long_rows.across_ranks(self.model, self._score, rows, sequence_group)
             else:
                 raise InputError("sequence_group goes with neither chunk_size nor carried_state.")
-            return CausalLMOutputWithPast(loss=_mean_loss(total, targets, count))
+            return CausalLMOutputWithPast(loss=mean_loss(total, targets, count))
 
         kwargs |= {"seq_idx": seq_idx, "cu_seq_lens_q": cu_seq_lens_q, "prompt_lengths": prompt_lengths}
         if targets is None:
@@ -102,9 +102,7 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         arguments = input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache
         outputs = self.model(*arguments, cache=cache, return_dict=True, **kwargs)
         hidden, logits = outputs.last_hidden_state, None
-        loss = (
-            None if targets is None else _mean_loss(self._score(hidden, outputs.router_loss, targets), targets, count)
-        )
+        loss = None if targets is None else mean_loss(self._score(hidden, outputs.router_loss, targets), targets, count)
         if not (self.training and loss is not None if skip_logits is None else skip_logits):
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             logits = project(hidden[:, kept], self.lm_head)[0]
@@ -124,7 +122,7 @@ class CausalLM(BaseModel, LongCtxGenerationMixin):
         return graphed.GraphedSteps(self) if graphed.can_capture(self) else self.__call__
 
 
-def _mean_loss(logprob: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
+def mean_loss(logprob: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
     count = (targets != IGNORE).sum() if count is None else torch.as_tensor(count)
     return -logprob / count.to(logprob.device).clamp(min=1e-9)  # nothing to predict is a loss of 0
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Literal, NamedTuple
@@ -9,10 +10,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-Backend = Literal["triton", "cpu", "torch", "reference"]
+Backend = Literal["triton", "fla", "cpu", "torch", "reference"]
 
-WITHOUT_TRITON = ("delta_rule",)
+WITHOUT_TRITON = ("delta_rule",)  # it takes flash-linear-attention's kernels
 _HAS_TRITON = find_spec("triton") is not None
+_HAS_FLA = find_spec("fla") is not None
 
 
 class Choice(NamedTuple):
@@ -27,8 +29,6 @@ def choose(device: torch.device, dtype: torch.dtype, op: str = "") -> Choice:
         return Choice("cpu", "the input is on the CPU")
     if device.type != "cuda":
         return Choice("torch", f"there are no kernels for {device.type} devices")
-    if op in WITHOUT_TRITON:
-        return Choice("torch", "the gated delta rule has a kernel for CPUs only")
     if torch.version.hip:
         return Choice("torch", "the Triton kernels are for NVIDIA GPUs")
     if not _HAS_TRITON:
@@ -38,7 +38,24 @@ def choose(device: torch.device, dtype: torch.dtype, op: str = "") -> Choice:
         return Choice("torch", "Triton needs a card of sm_70 or later")
     if generation < 8 and op == "ssd":
         return Choice("torch", "before sm_80, Triton cannot use the tensor cores that SSD needs")
+    if op in WITHOUT_TRITON:
+        return _choose_fla(generation, dtype)
     return Choice("triton", "the input is on a CUDA device")
+
+
+def _choose_fla(generation: int, dtype: torch.dtype) -> Choice:
+    if not _HAS_FLA:
+        return Choice("torch", "on a GPU, the gated delta rule needs the fla extra")
+    if dtype != torch.bfloat16 or generation < 8:  # it would round float32 to TF32
+        return Choice("torch", "flash-linear-attention is taken only for bfloat16, from sm_80 on")
+    if generation == 9 and _triton_version() < [3, 7, 1]:
+        return Choice("torch", "on Hopper, flash-linear-attention needs Triton 3.7.1 or later")
+    return Choice("fla", "the input is bfloat16 on a CUDA device")
+
+
+@torch.compiler.assume_constant_result
+def _triton_version() -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", importlib.import_module("triton").__version__)]
 
 
 def is_cpu_step(x: Tensor, weight: Tensor) -> bool:

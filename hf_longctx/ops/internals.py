@@ -1,8 +1,10 @@
 """The calls of the ops into private parts of torch. tests/ops/test_internals.py has a test of each."""
 
 import functools
+import operator
 import platform
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +27,12 @@ def cpu_has_bfloat16() -> bool:
 
 
 @functools.cache
+def may_use_amx() -> bool:
+    """Ask the system for AMX's registers, which a process has to do once. Returns whether it got them."""
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+@functools.cache
 def onednn_is_quicker() -> bool:
     """Whether oneDNN beats torch's own float32 product. That is MKL's, which takes a slow path on AMD's CPUs."""
     info = Path("/proc/cpuinfo")
@@ -43,9 +51,14 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or hasattr(module, "_hf_hook"))
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    """Whether calling the module would run `nn.Linear`'s forward pass, and nothing else."""
+def is_plain(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether calling the module would run the forward pass of `kind`, and nothing else."""
     for_all = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    if type(module) is not nn.Linear or "forward" in module.__dict__:  # accelerate sets that
+    if type(module) is not kind or "forward" in module.__dict__:  # accelerate sets that
         return False
     return not (for_all or module._forward_hooks or module._forward_pre_hooks)
+
+
+# A module's own parts by name. As attributes, each takes a failed look-up and a call of `__getattr__`.
+own_modules = operator.attrgetter("_modules")
+own_parameters = operator.attrgetter("_parameters")

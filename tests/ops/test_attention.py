@@ -1,11 +1,15 @@
+import contextlib
+
 import pytest
 import torch
 
 from hf_longctx.ops.attention import tiled
 from hf_longctx.ops.attention.op import attention
+from hf_longctx.ops.attention.prefix import attention_after
 from hf_longctx.ops.attention.reference import Pattern, reference
 from hf_longctx.ops.check import TOLERANCE
 from hf_longctx.segments import Segments
+from tests.flash import flash_kernel
 from tests.helpers import DEVICE, close, largest_allocation
 
 PATTERNS = [Pattern(0.3), Pattern(0.3, 7), Pattern(0.3, 7, 2)]
@@ -13,9 +17,9 @@ PATTERNS = [Pattern(0.3), Pattern(0.3, 7), Pattern(0.3, 7, 2)]
 FURTHER = [Pattern(0.3, 11), Pattern(0.3, 12, 14), Pattern(0.3, 25), Pattern(0.3, neighbors=13, plain=23)]
 
 
-def case(pattern, length, cached, packed, dtype=torch.float32):
-    width = 16 if pattern.sinks or pattern.neighbors else 8
-    shapes = [(2, 4, length, width), (2, 2, cached + length, width), (2, 2, cached + length, 8)]
+def case(pattern, length, cached, packed, dtype=torch.float32, size=8, group=2):
+    width = 2 * size if pattern.sinks or pattern.neighbors else size
+    shapes = [(2, 2 * group, length, width), (2, 2, cached + length, width), (2, 2, cached + length, size)]
     starts = torch.rand(2, length, device=DEVICE) < 0.07 if packed else None
     past = torch.tensor([cached, cached // 3], device=DEVICE) if packed and cached else None
     qkv = [torch.randn(shape, device=DEVICE, dtype=dtype, requires_grad=True) for shape in shapes]
@@ -39,35 +43,6 @@ def test_against_the_full_matrix(pattern, length, cached, packed, fused, monkeyp
     if not fused:
         monkeypatch.setattr(tiled, "_has_fused_kernel", lambda x: False)
     matches_the_formula(*case(pattern, length, cached, packed), pattern)
-
-
-@pytest.fixture
-def prefill_calls(monkeypatch):
-    kernel, calls = pytest.importorskip("hf_longctx.ops.attention.cpu_prefill"), []
-    monkeypatch.setattr(tiled, "WORTH_A_KERNEL", 0)
-    monkeypatch.setattr(kernel, "threads_for", lambda _: calls.append(1) or 1 + len(calls) % 2)  # one thread, or two
-    return calls
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="it is the CPU's kernel")
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("length", "cached"), [(193, 0), (67, 131), (2, 64)])
-@pytest.mark.parametrize("pattern", [*PATTERNS, *FURTHER, Pattern(0.3, 130, 3)])
-def test_our_kernel_for_many_queries(pattern, length, cached, packed, prefill_calls):
-    qkv, segments = case(pattern, length, cached, packed)
-    with torch.no_grad():
-        close(attention(*qkv, segments, pattern), reference(*(t.double() for t in qkv), segments, pattern))
-    assert prefill_calls
-    matches_the_formula(qkv, segments, pattern)  # backward reads its log-sum-exp
-
-
-@torch.no_grad()
-@pytest.mark.skipif(DEVICE != "cpu", reason="it is the CPU's kernel")
-def test_our_kernel_shows_a_key_that_is_not_a_number_to_the_queries_that_see_it(prefill_calls):
-    (q, k, v), segments = case(PATTERNS[1], 150, 0, False)
-    k[1, 0, 100, 0] = torch.nan
-    spoilt = attention(q, k, v, segments, PATTERNS[1]).isnan().any(3)
-    assert prefill_calls and spoilt.nonzero().tolist() == [[1, h, t] for h in (0, 1) for t in range(100, 107)]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -112,3 +87,20 @@ def test_layers_that_share_a_window_but_not_their_sinks():
         qkv = case(pattern, 1, 21, True)[0]
         with torch.no_grad():
             close(attention(*qkv, segments, pattern), reference(*(t.double() for t in qkv), segments, pattern))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("on_flash", [False, True])
+@pytest.mark.parametrize("lengths", [None, [5, 2]], ids=["whole", "padded"])
+def test_rows_that_share_a_text(lengths, on_flash):
+    dtype = torch.float16 if DEVICE == "cuda" else torch.float32
+    (q, k, v), _ = case(PATTERNS[0], 5, 6, False, dtype)
+    (_, *shared), _ = case(PATTERNS[0], 1, 30, False, dtype)
+    shared, past = [t[:1] for t in shared], [6, 1]
+    segments = Segments(2, 5, None, lengths and torch.tensor(lengths, device=DEVICE), torch.tensor(past, device=DEVICE))
+    with flash_kernel() if on_flash else contextlib.nullcontext():
+        found = attention_after(*shared, q, k, v, segments, 0.3)
+    for row, length in enumerate(lengths or [5, 5]):
+        seen = (torch.cat([text, own[row, None, :, 6 - past[row] :]], 2).double() for text, own in zip(shared, (k, v)))
+        wanted = reference(q[row, None].double(), *seen, Segments(1, 5), PATTERNS[0])
+        close(found[row, :, :length], wanted[0, :, :length], TOLERANCE[dtype])

@@ -1,5 +1,7 @@
 """The private parts of torch that the ops call still behave as they assume."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
@@ -42,3 +44,8 @@ def test_hooks_are_noticed():
     hooked[1].register_forward_pre_hook(print)
     add_hook_to_module(hooked[2], ModelHook())
     assert not internals.has_hooks(plain) and all(map(internals.has_hooks, hooked))
+
+
+def test_amx_is_granted_only_where_the_cpu_has_it():
+    flags = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").is_file() else "amx_tile"
+    assert internals.may_use_amx() in ((False, True) if "amx_tile" in flags else (False,))

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from hf_longctx.layers import growing
-from hf_longctx.layers.contract import PER_TOKEN, Context, MixerSpec, Part, Shapes, State, check_positive
+from hf_longctx.layers.contract import PER_TOKEN, Context, Heads, MixerSpec, Part, Shapes, State, check_positive
 from hf_longctx.layers.cost import Activations, Step
 from hf_longctx.layers.init import projection
 from hf_longctx.layers.mixers.conv import CausalConv
 from hf_longctx.layers.norm import Norm
+from hf_longctx.layers.rope import Rotation
 from hf_longctx.messages import InputError
 from hf_longctx.ops.attention.decode import decode_in_place, slot_of
 from hf_longctx.ops.attention.reference import Pattern
@@ -100,21 +101,21 @@ class Attention(Part):
         if self.conv1d is not None:
             mixed, new_state["conv"] = self.conv1d(torch.cat([q, k, v], -1), context, state.get("conv"))
             q, k, v = mixed.split([q.shape[-1], k.shape[-1], v.shape[-1]], -1)
-        if context.attend is not None:
-            return self._output(context.attend(self.layer_idx, q, k, v), gate), new_state
         q, k, v = self.heads(q, self.q_norm), self.heads(k, self.k_norm), self.heads(v)
-        q, k = self._rotate(q, k, context, pattern)
+        q, k = _rotate(q, k, context, pattern)
         if context.split is not None:
             (q, k, v), segments = context.split.by_heads(q, k, v), context.split.whole
 
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, length, d)
+        if context.attend is not None:
+            return self._output(context.attend(Heads(self, q, k, v, pattern)).flatten(2), gate), new_state
         if context.in_place:
             out = decode_in_place(q, k, v, state["keys"], state["values"], segments, pattern)
         else:
             if state:
                 k, v = growing.append(state["keys"], k), growing.append(state["values"], v)
             out = context.attention_kernel(q, k, v, segments, pattern)
-            new_state["keys"], new_state["values"] = (_still_visible(t, segments, pattern) for t in (k, v))
+            new_state["keys"], new_state["values"] = (still_visible(t, segments, pattern) for t in (k, v))
         out = out.transpose(1, 2)
         if context.split is not None:
             out = context.split.by_tokens(out, self.query_heads)
@@ -128,14 +129,22 @@ class Attention(Part):
         heads = x.unflatten(2, (-1, self.head_dim))
         return heads if norm is None else norm(heads.flatten(1, 2))[0].view(heads.shape).to(x.dtype)
 
-    def _rotate(self, q: Tensor, k: Tensor, context: Context, pattern: Pattern) -> tuple[Tensor, Tensor]:
-        rotation = context.window_rotation if pattern.window else context.rotation
-        near = (q, k) if rotation is None else (rotation.apply(q), rotation.apply(k))
-        if not (pattern.sinks or pattern.neighbors):
-            return near
-        if (far := context.sink_rotations if pattern.window else context.far_rotations) is not None:
-            q, k = far[0].apply(q), far[1].apply(k)
-        return torch.cat([near[0], q], -1), torch.cat([near[1], k], -1)
+
+def rotations_for(context: Context, pattern: Pattern) -> list[tuple[Rotation, Rotation] | None]:
+    """How each set of features turns queries and keys; see `Pattern`. None stands for a set that is not turned."""
+    near = context.window_rotation if pattern.window else context.rotation
+    sets = [None if near is None else (near, near)]
+    if pattern.sinks or pattern.neighbors:
+        sets.append(context.sink_rotations if pattern.window else context.far_rotations)
+    return sets
+
+
+def _rotate(q: Tensor, k: Tensor, context: Context, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    sets = [(q, k) if own is None else (own[0].apply(q), own[1].apply(k)) for own in rotations_for(context, pattern)]
+    if len(sets) == 1:
+        return sets[0]
+    (near_q, near_k), (far_q, far_k) = sets
+    return torch.cat([near_q, far_q], -1), torch.cat([near_k, far_k], -1)
 
 
 def _tokens_kept(tokens: int, pattern: Pattern) -> int:
@@ -143,7 +152,7 @@ def _tokens_kept(tokens: int, pattern: Pattern) -> int:
     return tokens if pattern.window is None else min(tokens, pattern.sinks + pattern.window - 1)
 
 
-def _still_visible(x: Tensor, segments: Segments, pattern: Pattern) -> Tensor:
+def still_visible(x: Tensor, segments: Segments, pattern: Pattern) -> Tensor:
     """The keys or values to keep, right-aligned. Sinks and window then read as one short document.
 
     While there is room behind them, those that have left the window stay too. They are then dropped a block at a time.

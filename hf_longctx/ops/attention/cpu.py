@@ -5,17 +5,28 @@ so that one row uses them all, and their softmaxes are merged at the end.
 """
 
 import numpy as np
-import torch
-from numba import njit, prange
+from numba import prange
 from torch import Tensor
 
-from hf_longctx.ops.cpu.arrays import Array, array, step_array, tensor
-from hf_longctx.ops.cpu.launch import FLUSH_TO_ZERO, ParallelKernel, threads_for
-from hf_longctx.ops.cpu.maths import LOG2E, exp2, helper, matmul, scratch
-from hf_longctx.ops.cpu.simd import LANES, item, load, prefetch, store, swap_float_mode, total, vector
+from hf_longctx.ops.cpu.arrays import Array, as_stored, step_array, tensor
+from hf_longctx.ops.cpu.launch import FLUSH_TO_ZERO, ParallelKernel, spreading, threads_for
+from hf_longctx.ops.cpu.maths import LOG2E, allocating, exp2, helper, scratch
+from hf_longctx.ops.cpu.matrices import matmul
+from hf_longctx.ops.cpu.simd import (
+    LANES,
+    at_least,
+    item,
+    largest,
+    load,
+    prefetch,
+    store,
+    swap_float_mode,
+    total,
+    vector,
+)
 
 _KEYS = 64  # of a block
-_AHEAD = 8  # keys between the one that is asked for and the one that is used
+_AHEAD = 16  # keys between the one that is asked for and the one that is used
 _NOTHING = -1e30  # the score of a key that is not there
 
 
@@ -24,11 +35,9 @@ def step(q: Tensor, k: Tensor, v: Tensor, spans: Array, scale: float) -> Tensor:
 
     `spans` is (sets, 2, batch): where the keys that each set of features scores begin and end. d is a multiple of 32.
     """
-    keys, values = (array(t.view(torch.uint16) if t.dtype == torch.bfloat16 else t) for t in (k, v))
-    workers, (batch, heads, group, _) = threads_for(values.size), q.shape
-    sums = np.empty((workers, batch, heads, group, v.shape[3] + 2), np.float32)
-    out = np.empty((batch, heads, group, v.shape[3]), np.float32)
-    _step(workers, step_array(q), spans, scale * LOG2E, sums, out, keys, values)
+    keys, values = as_stored(k), as_stored(v)
+    out = np.empty((*q.shape[:3], v.shape[3]), np.float32)
+    _step(threads_for(values.size), step_array(q), spans, scale * LOG2E, out, keys, values)
     return tensor(out, v.dtype)
 
 
@@ -37,7 +46,7 @@ def _score(q: Array, k: Array, v: Array, first: int, begin: int, count: int, sco
     """Fill in the scores of `count` keys, by their features from `first` on. Later keys are asked for meanwhile."""
     width = v.shape[1]
     for t in range(count):
-        for c in range(0, width, 16):  # a cache line of float32
+        for c in range(0, width, 64 // k.itemsize):  # a cache line
             prefetch(k, (begin + t + _AHEAD, first + c))
             prefetch(v, (begin + t + _AHEAD, c))
         for g in range(0, len(q), 4):
@@ -53,16 +62,15 @@ def _score(q: Array, k: Array, v: Array, first: int, begin: int, count: int, sco
 @helper
 def _weigh(scores: Array, g: int, count: int, top: Array, mass: Array, out: Array) -> None:
     """Turn a head's scores into weights, relative to the highest so far. If that rises, the earlier sums shrink."""
-    highest = top[0, g]
-    for t in range(count):
-        highest = max(highest, scores[g, t])
+    scores[g, count:], lanes = _NOTHING, item(top, (0, g))
+    for t in range(0, _KEYS, LANES):
+        lanes = at_least(lanes, load(scores, (g, t), LANES))
+    highest = largest(lanes)
     if highest > top[0, g]:
         shrink = np.exp2(top[0, g] - highest)
         top[0, g], mass[0, g] = highest, mass[0, g] * shrink
         for c in range(out.shape[1]):
             out[g, c] *= shrink
-    for t in range(count, _KEYS):
-        scores[g, t] = _NOTHING
     added = vector(0.0)
     for t in range(0, _KEYS, LANES):
         weights = exp2(load(scores, (g, t), LANES) - item(top, (0, g)))
@@ -71,7 +79,7 @@ def _weigh(scores: Array, g: int, count: int, top: Array, mass: Array, out: Arra
     mass[0, g] += total(added)
 
 
-@njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@allocating
 def _share(worker: int, workers: int, q: Array, spans: Array, scale: float, sums: Array, k: Array, v: Array) -> None:
     """Fill `sums` with each head's weighted values, its highest score and the sum of its weights, for this share."""
     (batch, heads, group, _), width, mode = q.shape, v.shape[3], swap_float_mode(FLUSH_TO_ZERO)
@@ -115,11 +123,23 @@ def _merge(sums: Array, out: Array) -> None:
             merged[c] /= mass
 
 
-@ParallelKernel
-def _step(workers: int, q: Array, spans: Array, scale: float, sums: Array, out: Array, k: Array, v: Array) -> None:
+@spreading
+def _spread(workers: int, q: Array, spans: Array, scale: float, sums: Array, k: Array, v: Array) -> None:
     if workers == 1:
-        _share(0, 1, q, spans, scale, sums, k, v)
+        _share(np.intp(0), workers, q, spans, scale, sums, k, v)
     else:
         for worker in prange(workers):
             _share(np.intp(worker), workers, q, spans, scale, sums, k, v)
+
+
+@allocating
+def attend(workers: int, q: Array, spans: Array, scale: float, out: Array, k: Array, v: Array) -> None:
+    """`step`, for compiled code. The scale includes log₂ e."""
+    sums = np.empty((workers, *out.shape[:3], out.shape[3] + 2), np.float32)
+    _spread(workers, q, spans, scale, sums, k, v)
     _merge(sums, out)
+
+
+@ParallelKernel
+def _step(workers: int, q: Array, spans: Array, scale: float, out: Array, k: Array, v: Array) -> None:
+    attend(workers, q, spans, scale, out, k, v)

@@ -44,12 +44,28 @@ def decode(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pattern
     if segments.past is None and not (pattern.window or pattern.neighbors or _suits_the_cpu_kernel(q, k, v)):
         return _as_heads(F.scaled_dot_product_attention(_as_tokens(q, k), k, v, scale=pattern.scale))
 
-    def document() -> _Span:
-        end = torch.full((len(q),), slots, device=q.device)
+    return _attend(q, k, v, segments, pattern, _document(segments, slots, q.device))
+
+
+def cpu_spans(segments: Segments, pattern: Pattern, slots: int) -> np.ndarray:
+    """Which of the keys that `decode` takes are seen, in the form of the CPU's kernel."""
+    return _ends(segments, pattern, slots, _document(segments, slots, torch.device("cpu")))
+
+
+def _document(segments: Segments, slots: int, device: torch.device) -> _Span:
+    def find() -> _Span:
+        end = torch.full((segments.batch,), slots, device=device)
         begin = torch.zeros_like(end) if segments.past is None else (slots - 1 - segments.past).clamp(min=0)
         return _Span(begin, end)
 
-    return _attend(q, k, v, segments, pattern, segments.once(("cached", slots), document))
+    return segments.once(("cached", slots), find)
+
+
+def _ends(segments: Segments, pattern: Pattern, slots: int, document: _Span) -> np.ndarray:
+    def find() -> np.ndarray:
+        return np.array([[edge.numpy() for edge in span] for span in _visible(document, pattern)])
+
+    return segments.once(("ends", pattern, slots), find)
 
 
 def decode_in_place(
@@ -88,8 +104,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Patter
     if not fused and _suits_the_cpu_kernel(q, k, v):
         from hf_longctx.ops.attention import cpu  # it imports numba
 
-        ends: np.ndarray = segments.once(("ends", pattern, slots), lambda: np.array(_visible(document, pattern)))
-        return _as_heads(cpu.step(q, k, v, ends, pattern.scale))
+        return _as_heads(cpu.step(q, k, v, _ends(segments, pattern, slots, document), pattern.scale))
 
     def describe() -> list:
         spans = _visible(document, pattern)

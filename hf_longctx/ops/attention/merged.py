@@ -26,7 +26,7 @@ def merged(
 
     `sizes` are the whole numbers of a `Pattern`, with 0 for no window. `starts` and `past` are best given on the host.
     """
-    return _kernels(v).forward(q, k, v, _parts(q, k, starts, past, sizes), scale)
+    return kernels_for(v).forward(q, k, v, _parts(q, k, starts, past, sizes), scale)
 
 
 def _backward(
@@ -34,11 +34,11 @@ def _backward(
 ) -> list[Tensor]:
     """`saved` is q, k, v, the output and the log-sum-exp."""
     q, k, v = saved[:3]
-    found = _kernels(v).backward(grad, *saved, _parts(q, k, starts, past, sizes), scale)
+    found = kernels_for(v).backward(grad, *saved, _parts(q, k, starts, past, sizes), scale)
     return [gradient.transpose(1, 2).to(t.dtype).contiguous() for gradient, t in zip(found, saved)]
 
 
-def _kernels(v: Tensor) -> ModuleType:
+def kernels_for(v: Tensor) -> ModuleType:
     return varlen if sdpa.has_flash(v) else tiled
 
 
@@ -53,6 +53,7 @@ def _remember(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, Tensor
     ctx.settings = inputs[5:]
 
 
+@torch.autograd.function.once_differentiable
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     *saved, starts, past = ctx.saved_tensors
     # Only tracing needs the op. Inside one, `vjp` fails under a dispatch mode such as FlopCounterMode.

@@ -59,7 +59,7 @@ def _with_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pa
 def _without_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, pattern: Pattern) -> Tensor:
     batch, _, length, _ = q.shape
     plain, compiling = k.shape[2] == length and pattern.window is None, torch.compiler.is_compiling()
-    if length > 1 and not compiling and not needs_grad((q, k, v)) and tiled.suits_our_kernel(q, k, v):
+    if length > 1 and not compiling and tiled.suits_our_kernel(q, k, v, pattern.scale):
         return _in_parts(q, k, v, segments, pattern)
     if plain and segments.starts is None:
         return sdpa.sdpa(q, k, v, pattern.scale, causal=True)

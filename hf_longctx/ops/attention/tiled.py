@@ -4,9 +4,11 @@ A CPU has a fused kernel that returns the log-sum-exp, so only the far edge of a
 take each tile of queries with all its keys: through torch's attention, or through the formula if parts must be merged.
 """
 
+import importlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,8 @@ from hf_longctx.ops.attention.sdpa import sdpa
 from hf_longctx.ops.tensors import widen
 
 WORTH_A_KERNEL = 1 << 26  # multiply-adds of all scores. For fewer, ours would not repay its compilation.
+_LEAST_COLUMNS = 40  # queries of a part that share a key head. With fewer, our kernel's tiles are too empty.
+_LEAST_SCORES = 96 * 96  # of a part, for each head. For fewer, torch's kernel is quicker to start.
 _QUERIES = 256  # of a tile that has a mask
 
 
@@ -30,6 +34,12 @@ class _Tile(NamedTuple):
     first: int  # the first query sees these of the tile's keys, and each later query those one further on
     last: int
     is_added: bool  # whether an earlier tile had the same queries
+    is_ours: bool = False  # whether our CPU kernel takes it
+
+    @property
+    def place(self) -> tuple[slice, slice, slice]:
+        """Where its results lie in a tensor of (batch, heads, length, ...)."""
+        return self.row, slice(None), self.queries
 
     def read(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         row, queries, keys, features = self[:4]
@@ -52,43 +62,39 @@ def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 def forward(q: Tensor, k: Tensor, v: Tensor, parts: Parts, scale: float) -> tuple[Tensor, Tensor]:
     results = empty_results(q, v)
     out, lse = results[0].transpose(1, 2), results[1].zero_().transpose(0, 1)
-    if suits_our_kernel(q, k, v):
-        _whole_parts(q, k, v, parts, scale, out, lse)
-        return results
-    for tile in _tiles(parts, v):
-        place = tile.row, slice(None), tile.queries
-        queries, keys, values = _for_kernel(*tile.read(q, k, v))
-        causal, mask = tile.hidden(queries)
-        if _has_fused_kernel(v):
-            found = internals.cpu_forward(queries, keys, values, is_causal=causal, attn_mask=mask, scale=scale)
-        elif len(parts) == 1:
-            found = sdpa(queries, keys, values, scale, causal=causal, mask=mask), lse[place]
+    for tile in _tiles(parts, q, k, v, scale):
+        place = tile.place
+        if tile.is_ours and not tile.is_added:
+            _our_kernel().forward(*tile.read(q, k, v), out[place], lse[place], scale, tile.first, tile.last)
+            continue
+        if tile.is_ours:
+            found = out.new_empty(out[place].shape), lse.new_empty(lse[place].shape)
+            _our_kernel().forward(*tile.read(q, k, v), *found, scale, tile.first, tile.last)
         else:
-            found = _formula(queries, keys, values, tile, scale)
+            queries, keys, values = _for_kernel(*tile.read(q, k, v))
+            causal, mask = tile.hidden(queries)
+            if _has_fused_kernel(v):
+                found = internals.cpu_forward(queries, keys, values, is_causal=causal, attn_mask=mask, scale=scale)
+            elif len(parts) == 1:
+                found = sdpa(queries, keys, values, scale, causal=causal, mask=mask), lse[place]
+            else:
+                found = _formula(queries, keys, values, tile, scale)
         out[place], lse[place] = flash.merge([found, (out[place], lse[place])]) if tile.is_added else found
     return results
 
 
-def suits_our_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether the forward pass takes our CPU kernel, which needs neither tiles nor masks."""
-    is_float32 = q.dtype == k.dtype == v.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return v.is_cpu and is_float32 and v.shape[3] % 4 == 0 and q.numel() * k.shape[2] >= WORTH_A_KERNEL
+def suits_our_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float) -> bool:
+    """Whether our CPU kernel takes the parts that are not tiny. It needs no masks, and takes each part whole."""
+    if not (v.is_cpu and q.dtype == k.dtype == v.dtype and scale > 0 and q.numel() * k.shape[2] >= WORTH_A_KERNEL):
+        return False
+    if v.dtype == torch.bfloat16:
+        return internals.may_use_amx() and v.dtype in _our_kernel().TYPES
+    return v.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
-def _whole_parts(q: Tensor, k: Tensor, v: Tensor, parts: Parts, scale: float, out: Tensor, lse: Tensor) -> None:
-    from hf_longctx.ops.attention import cpu_prefill  # it imports numba
-
-    for kind, listed in parts.items():
-        for row, queries, keys in listed:
-            last = len(keys) - (len(queries) if kind.causal else 1)
-            first = last - kind.window + 1 if kind.window else -len(queries)
-            place = slice(row, row + 1), slice(queries.start, queries.stop), slice(keys.start, keys.stop)
-            tile = _Tile(*place, kind.features(v.shape[3]), first, last, is_added=kind.far)
-            found, at = (
-                cpu_prefill.forward(*tile.read(q, k, v), scale, first, last),
-                (tile.row, slice(None), tile.queries),
-            )
-            out[at], lse[at] = flash.merge([found, (out[at], lse[at])]) if tile.is_added else found
+def _our_kernel() -> ModuleType:
+    """It imports numba, so it loads on first use."""
+    return importlib.import_module("hf_longctx.ops.attention.cpu_tiles")
 
 
 def backward(
@@ -96,8 +102,12 @@ def backward(
 ) -> list[Tensor]:
     sums = [t.new_zeros(t.transpose(1, 2).shape, dtype=lse.dtype).transpose(1, 2) for t in (q, k, v)]
     grad, out, lse = grad.transpose(1, 2), out.transpose(1, 2), lse.transpose(0, 1)
-    for tile in _tiles(parts, v):
-        place = tile.row, slice(None), tile.queries
+    for tile in _tiles(parts, q, k, v, scale):
+        place = tile.place
+        if tile.is_ours:
+            saved = *tile.read(q, k, v), out[place], lse[place]
+            _our_kernel().backward(grad[place], saved, tile.read(*sums), scale, tile.first, tile.last)
+            continue
         d_out, *given, merged = _for_kernel(grad[place], *tile.read(q, k, v), out[place])
         causal, mask = tile.hidden(d_out)
         if _has_fused_kernel(v):
@@ -117,10 +127,24 @@ def _has_fused_kernel(x: Tensor) -> bool:
     return x.is_cpu
 
 
-def _tiles(parts: Parts, v: Tensor) -> Iterator[_Tile]:
+def _tiles(parts: Parts, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Iterator[_Tile]:
+    suits, group = suits_our_kernel(q, k, v, scale), q.shape[1] // k.shape[1]
     for kind, listed in parts.items():
+        features = kind.features(v.shape[3])
         for part in listed:
-            yield from _tiles_of(part, kind, kind.features(v.shape[3]), _has_fused_kernel(v))
+            queries, keys = len(part.queries), len(part.keys)
+            if suits and queries * group >= _LEAST_COLUMNS and queries * keys >= _LEAST_SCORES:
+                yield _whole(part, kind, features)
+            else:
+                yield from _tiles_of(part, kind, features, _has_fused_kernel(v))
+
+
+def _whole(part: Part, kind: Kind, features: slice) -> _Tile:
+    row, queries, keys = part
+    last = len(keys) - (len(queries) if kind.causal else 1)
+    first = last - kind.window + 1 if kind.window else -len(queries)
+    place = slice(row, row + 1), slice(queries.start, queries.stop), slice(keys.start, keys.stop), features
+    return _Tile(*place, first, last, is_added=kind.far, is_ours=True)
 
 
 def _tiles_of(part: Part, kind: Kind, features: slice, is_fused: bool) -> Iterator[_Tile]:

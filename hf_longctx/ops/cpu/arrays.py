@@ -58,17 +58,28 @@ def array(x: Tensor | None, ndim: int = 0, dtype: type = np.float32) -> Array:
     return values
 
 
+def as_stored(x: Tensor) -> Array:
+    """Like `array`, but bfloat16 is not widened. It is given as uint16."""
+    return array(x.view(torch.uint16) if x.dtype == torch.bfloat16 else x)
+
+
 def parameter_array(x: Tensor | None) -> Array:
     """Like `array`, but quicker, for a parameter that each decoding step reads. The result must not outlive `x`."""
     if x is None or x.dtype != torch.float32 or not (x.is_cpu and x.is_contiguous()):
         return array(x, 1)
-    return _floats_at(x.data_ptr(), x.shape)
+    return _array_at(x.data_ptr(), x.shape, x.dtype)
+
+
+def stored_parameter(x: Tensor) -> Array:
+    """`parameter_array` for a contiguous tensor of float32, or of bfloat16, which is given as uint16."""
+    return _array_at(x.data_ptr(), x.shape, x.dtype)
 
 
 @functools.lru_cache(maxsize=4096)
-def _floats_at(address: int, shape: tuple[int, ...]) -> Array:
-    """A view that owns no memory. It suits any tensor of this shape that lies there, now or later."""
-    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), tuple(shape))
+def _array_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+    """A view that owns no memory. It suits any tensor of this shape and type that lies there, now or later."""
+    element = ctypes.c_uint16 if dtype == torch.bfloat16 else ctypes.c_float
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(element)), tuple(shape))
 
 
 def step_array(x: Tensor) -> Array:

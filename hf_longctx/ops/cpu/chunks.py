@@ -4,8 +4,6 @@ from hf_longctx.ops.cpu.arrays import Array
 from hf_longctx.ops.cpu.maths import helper
 from hf_longctx.ops.cpu.simd import LANES, item, load, prefetch, store
 
-_COLUMNS = 32  # that a transpose moves together. Wide rows share few sets of the cache, so more would evict each other.
-
 
 @helper
 def read_chunk(rows: Array, b: int, begin: int, column: int, out: Array) -> None:
@@ -15,16 +13,6 @@ def read_chunk(rows: Array, b: int, begin: int, column: int, out: Array) -> None
             count = min(LANES, rows.shape[3] - p)
             prefetch(rows, (b, begin + t, column + 1, p))
             store(out, (t, p), count, load(rows, (b, begin + t, column, p), count if begin + t < rows.shape[1] else 0))
-
-
-@helper
-def transpose(x: Array, out: Array) -> None:
-    """x has rows in fours."""
-    for low in range(0, x.shape[1], _COLUMNS):
-        for i in range(0, x.shape[0], 4):
-            for j in range(low, min(low + _COLUMNS, x.shape[1])):
-                for k in range(4):
-                    out[j, i + k] = x[i + k, j]
 
 
 @helper

@@ -63,20 +63,26 @@ class Kernel:
             _pool.run(self._compiled[number], workers, args)
 
 
-class ParallelKernel:
+def spreading(function: Callable[..., None]) -> Dispatcher:
     """Decorates `function(workers, *args)`, which has its own `numba.prange(workers)` unless `workers` is 1.
 
     Its threads start some 40 µs sooner than a `Kernel`'s, which counts in decoding. They cannot raise, and they set
-    their own floating-point mode.
+    their own floating-point mode. Only a `ParallelKernel` calls it.
     """
+    return numba.njit(function, parallel=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+class ParallelKernel:
+    """Decorates `function(workers, *args)`, which hands `workers` to functions that are `spreading`."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._dispatcher = _compiler(function, no_cfunc_wrapper=True, parallel=True)
+        self._dispatcher = _compiler(function, no_cfunc_wrapper=True)
         self._compiled: dict[object, Callable[..., None]] = {}
 
     def __call__(self, workers: int, *args: Any) -> None:
         if (compiled := self._compiled.get(args[-1].dtype)) is None:
             threads = torch.get_num_threads()
+            numba.get_num_threads()  # this loads the pool, which a kernel from the cache takes for granted
             compiled = self._compiled[args[-1].dtype] = self._dispatcher.compile((types.intp, *map(_type_of, args)))
             if torch.get_num_threads() != threads:  # numba's pool sets OpenMP's count when it starts
                 torch.set_num_threads(threads)

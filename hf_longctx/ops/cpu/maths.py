@@ -9,12 +9,25 @@ from numba import njit, types
 from numba.extending import overload
 
 from hf_longctx.ops.cpu.arrays import Array
-from hf_longctx.ops.cpu.simd import LANES, at_least, at_most, imag, item, load, low_bits_as_exponent, real, store
+from hf_longctx.ops.cpu.simd import (
+    HAS_AVX512,
+    LANES,
+    at_least,
+    at_most,
+    fraction,
+    imag,
+    ldexp,
+    load,
+    low_bits_as_exponent,
+    real,
+    store,
+)
 
 Vector = Any  # the type of `simd.py`, which only numba's compiler knows
 _INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 # For kernels to call. Without reference counts, which threads would fight over in every inner loop.
 helper = njit(_nrt=False, **_INTERNAL)
+allocating = njit(**_INTERNAL)  # the same for a function that makes arrays
 inline = njit(_nrt=False, forceinline=True, **_INTERNAL)
 
 LOG2E = math.log2(math.e)
@@ -31,12 +44,25 @@ def _choose_exp2(x: types.Type) -> Callable[[Vector], Vector]:
 
 
 @inline
-def _real_exp2(x: Vector) -> Vector:
+def _near_one(f: Vector) -> Vector:
+    """2^f to within 1e-7, for f in ±½."""
+    return 1.0 + f * (0.693147 + f * (0.24022242 + f * (0.055507336 + f * (0.009671513 + f * 0.0013264727))))
+
+
+@inline
+def _exp2_on_avx512(x: Vector) -> Vector:
+    f = fraction(x)
+    return ldexp(_near_one(f), x - f)
+
+
+@inline
+def _exp2_by_bits(x: Vector) -> Vector:
     x = at_most(at_least(x, -127.0), 127.0)  # −127 gives exactly 0
     rounded = x + (_ROUND + 127)
-    f = x - (rounded - (_ROUND + 127))  # in ±½, where the series is within 1e-7 of 2^f
-    series = 1.0 + f * (0.693147 + f * (0.24022242 + f * (0.055507336 + f * (0.009671513 + f * 0.0013264727))))
-    return series * low_bits_as_exponent(rounded)
+    return _near_one(x - (rounded - (_ROUND + 127))) * low_bits_as_exponent(rounded)
+
+
+_real_exp2 = _exp2_on_avx512 if HAS_AVX512 else _exp2_by_bits
 
 
 @inline
@@ -76,7 +102,7 @@ def softplus(x: Vector) -> Vector:
     return at_least(x, 0.0) + s * series
 
 
-@njit(**_INTERNAL)
+@allocating
 def scratch(rows: int, columns: int, like: Array) -> Array:
     """Zeros that begin at a cache line."""
     memory = np.zeros(rows * columns + 16, like.dtype)
@@ -98,29 +124,3 @@ def put(vectors: Array, row: int, x: Vector) -> None:
 @inline
 def add_to(array: Array, index: tuple[int, ...], count: int, x: Vector) -> None:
     store(array, index, count, load(array, index, count) + x)
-
-
-@helper
-def matmul(out: Array, keep: float, a: Array, b: Array) -> None:
-    """out ← keep·out + a @ b, where `out` has rows in fours and columns in pairs of vectors. `a` may be a transpose."""
-    for i in range(0, out.shape[0], 4):
-        for j in range(0, out.shape[1], 2 * LANES):
-            k = j + LANES
-            r0 = r1 = r2 = r3 = s0 = s1 = s2 = s3 = load(b, (0, 0), 0)
-            for m in range(b.shape[0]):
-                left, right = load(b, (m, j), LANES), load(b, (m, k), LANES)
-                a0, a1, a2, a3 = item(a, (i, m)), item(a, (i + 1, m)), item(a, (i + 2, m)), item(a, (i + 3, m))
-                r0, r1, r2, r3 = r0 + a0 * left, r1 + a1 * left, r2 + a2 * left, r3 + a3 * left
-                s0, s1, s2, s3 = s0 + a0 * right, s1 + a1 * right, s2 + a2 * right, s3 + a3 * right
-            _finish(out, i, j, keep, r0, s0)
-            _finish(out, i + 1, j, keep, r1, s1)
-            _finish(out, i + 2, j, keep, r2, s2)
-            _finish(out, i + 3, j, keep, r3, s3)
-
-
-@inline
-def _finish(out: Array, i: int, j: int, keep: float, left: Vector, right: Vector) -> None:
-    if keep != 0:  # or a NaN that was there before would stay
-        left, right = left + keep * load(out, (i, j), LANES), right + keep * load(out, (i, j + LANES), LANES)
-    store(out, (i, j), LANES, left)
-    store(out, (i, j + LANES), LANES, right)

@@ -15,11 +15,16 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+binding.initialize_native_asmparser()  # for inline assembly
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8
+HAS_AVX512 = "+avx512dq" in _FEATURES
+HAS_AMX = HAS_AVX512 and "+amx-bf16" in _FEATURES and "+avx512bf16" in _FEATURES
+LANES = 16 if HAS_AVX512 else 8
 
 _FLOAT, _INT, _HALF = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 _REAL = ir.VectorType(_FLOAT, LANES)
+_WORDS, _HALVES = ir.VectorType(_INT, LANES), ir.VectorType(_HALF, LANES)
+_IN_ALL_LANES = _REAL(None), _HALF(-1), _INT(4)  # how AVX-512's instructions end: no mask, and the usual rounding
 Parts = list[ir.Value]  # the real part, then the imaginary one if there is one
 Lowering = Callable[[BaseContext, ir.IRBuilder, Signature, Parts], ir.Value]
 Intrinsic = tuple[Signature, Lowering]
@@ -156,10 +161,30 @@ def low_bits_as_exponent(_: Context, x: types.Type) -> Intrinsic:
     """The float whose exponent field is the lowest 8 bits of x's own representation."""
 
     def compute(builder: ir.IRBuilder, parts: Parts) -> Parts:
-        bits = builder.bitcast(parts[0], ir.VectorType(_INT, LANES))
+        bits = builder.bitcast(parts[0], _WORDS)
         return [builder.bitcast(builder.shl(bits, _splat(builder, _INT(23))), _REAL)]
 
     return _vector_for()(x), _lowering(compute)
+
+
+@intrinsic
+def fraction(_: Context, x: types.Type) -> Intrinsic:
+    """x less the nearest whole number, and 0 for an infinite x. It needs AVX-512."""
+
+    def compute(builder: ir.IRBuilder, parts: Parts) -> Parts:
+        return [_call(builder, "llvm.x86.avx512.mask.reduce.ps.512", _REAL, parts[0], _INT(8), *_IN_ALL_LANES)]
+
+    return _vector_for()(x), _lowering(compute)
+
+
+@intrinsic
+def ldexp(_: Context, x: types.Type, exponent: types.Type) -> Intrinsic:
+    """x times 2 to a whole power. It needs AVX-512."""
+
+    def compute(builder: ir.IRBuilder, x: Parts, exponent: Parts) -> Parts:
+        return [_call(builder, "llvm.x86.avx512.mask.scalef.ps.512", _REAL, x[0], exponent[0], *_IN_ALL_LANES)]
+
+    return _vector_for()(x, exponent), _lowering(compute)
 
 
 @intrinsic
@@ -172,6 +197,16 @@ def total(_: Context, x: types.Type) -> Intrinsic:
         return cgutils.make_anonymous_struct(builder, sums) if x.is_complex else sums[0]
 
     return (types.complex64 if x.is_complex else types.float32)(x), lower
+
+
+@intrinsic
+def largest(_: Context, x: types.Type) -> Intrinsic:
+    """The largest lane, as a scalar."""
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Parts) -> ir.Value:
+        return _call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", _FLOAT, args[0])
+
+    return types.float32(x), lower
 
 
 # Memory. An index is a tuple, is never checked, and does not wrap. A vector lies along the last axis, whose
@@ -206,8 +241,7 @@ def load(_: Context, array: types.Array, index: types.Type, count: types.Type) -
         kind, address, mask = _masked(context, builder, signature, args)
         if kind.element == _HALF:
             bits = _call(builder, f"llvm.masked.load.v{LANES}i16.p0", kind, address, _INT(2), mask, kind(None))
-            wide = builder.zext(bits, ir.VectorType(_INT, LANES))
-            return builder.bitcast(builder.shl(wide, _splat(builder, _INT(16))), _REAL)
+            return builder.bitcast(builder.shl(builder.zext(bits, _WORDS), _splat(builder, _INT(16))), _REAL)
         value = _call(builder, f"llvm.masked.load.v{kind.count}f32.p0", kind, address, _INT(4), mask, kind(None))
         if kind.count == LANES:
             return value
@@ -216,21 +250,70 @@ def load(_: Context, array: types.Array, index: types.Type, count: types.Type) -
     return _vector_for(array.dtype)(array, index, count), lower
 
 
+def _as_bfloat16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Round to the nearest, and a tie to even."""
+    if HAS_AMX:
+        return builder.asm(ir.FunctionType(_HALVES, [_REAL]), "vcvtneps2bf16 $1, $0", "=v,v", [x], side_effect=False)
+    bits, sixteen = builder.bitcast(x, _WORDS), _splat(builder, _INT(16))
+    is_odd = builder.and_(builder.lshr(bits, sixteen), _splat(builder, _INT(1)))
+    rounded = builder.add(bits, builder.add(is_odd, _splat(builder, _INT(0x7FFF))))
+    return builder.trunc(builder.lshr(rounded, sixteen), _HALVES)
+
+
 @intrinsic
 def store(_: Context, array: types.Array, index: types.Type, count: types.Type, x: types.Type) -> Intrinsic:
+    """Store a vector. An array of uint16 gets the bits of bfloat16."""
+
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Parts) -> None:
         kind, address, mask = _masked(context, builder, signature, args)
         value, imaginary, *_ = *_split(context, builder, x, args[3]), _REAL(None)
-        if kind.count != LANES:
+        if kind.element == _HALF:
+            value = _as_bfloat16(builder, value)
+        elif kind.count != LANES:
             value = _shuffle(builder, value, imaginary, (i // 2 + i % 2 * LANES for i in range(kind.count)))
         # Before AVX-512, a masked store is slow even with every lane on.
         with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(LANES)), likely=True) as (whole, part):
             with whole:
-                builder.store(value, address, align=4)
+                builder.store(value, address, align=2)
             with part:
-                _call(builder, f"llvm.masked.store.v{kind.count}f32.p0", ir.VoidType(), value, address, _INT(4), mask)
+                name = f"llvm.masked.store.v{kind.count}{kind.element.intrinsic_name}.p0"
+                _call(builder, name, ir.VoidType(), value, address, _INT(2), mask)
 
     return types.void(array, index, count, x), lower
+
+
+@intrinsic
+def store_pairs(_: Context, array: types.Array, index: types.Type, x: types.Type, y: types.Type) -> Intrinsic:
+    """Store two whole vectors as bfloat16, with their lanes taking turns."""
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Parts) -> None:
+        first, second = (builder.add(builder.bitcast(v, _WORDS), _splat(builder, _INT(0x8000))) for v in args[2:])
+        low, high = builder.lshr(first, _splat(builder, _INT(16))), builder.and_(second, _splat(builder, _INT(-65536)))
+        address = builder.bitcast(_address(context, builder, signature, args), _WORDS.as_pointer())
+        builder.store(builder.or_(low, high), address, align=2)
+
+    return types.void(array, index, x, y), lower
+
+
+@intrinsic
+def transpose_square(_: Context, x: types.Array, corner: types.Type, out: types.Array) -> Intrinsic:
+    """Copy `LANES` × `LANES` float32 numbers of a matrix to their place in its transpose."""
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Parts) -> None:
+        def row(kind: types.Array, array: ir.Value, i: ir.Value, j: ir.Value, n: int) -> ir.Value:
+            index = cgutils.pack_array(builder, [builder.add(i, i.type(n)), j])
+            address = _address(context, builder, types.void(kind, corner), [array, index])
+            return builder.bitcast(address, _REAL.as_pointer())
+
+        (i, j), half = cgutils.unpack_tuple(builder, args[1]), LANES // 2
+        rows = [builder.load(row(x, args[0], i, j, n), align=4) for n in range(LANES)]
+        zips = [[first + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for first in (0, half)]
+        for _ in range(half.bit_length()):  # each round moves one bit of the row's number into the column's
+            rows = [_shuffle(builder, a, b, lanes) for a, b in zip(rows, rows[half:]) for lanes in zips]
+        for n, value in enumerate(rows):
+            builder.store(value, row(out, args[2], j, i, n), align=4)
+
+    return types.void(x, corner, out), lower
 
 
 @intrinsic

@@ -19,9 +19,10 @@ from numba import njit
 from torch import Tensor
 
 from hf_longctx.ops.cpu.arrays import Array, Arrays, array, empty, like, tensor
-from hf_longctx.ops.cpu.chunks import read_chunk, scale_rows, transpose
+from hf_longctx.ops.cpu.chunks import read_chunk, scale_rows
 from hf_longctx.ops.cpu.launch import Kernel, threads_for
-from hf_longctx.ops.cpu.maths import add_to, helper, matmul, scratch
+from hf_longctx.ops.cpu.maths import add_to, helper, scratch
+from hf_longctx.ops.cpu.matrices import matmul, transpose
 from hf_longctx.ops.cpu.simd import LANES, item, load, store, total, vector
 from hf_longctx.ops.delta_rule.reference import EPS, DeltaArgs
 from hf_longctx.ops.kernel_op import Gradients, Outputs

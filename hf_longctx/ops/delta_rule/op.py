@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from hf_longctx.ops import backend as backends
 from hf_longctx.ops.backend import Backend
 from hf_longctx.ops.delta_rule.portable import portable
 from hf_longctx.ops.delta_rule.reference import DeltaArgs, reference
 from hf_longctx.ops.kernel_op import KernelOp, Outputs
 from hf_longctx.ops.tensors import check_shapes
+
+_WIDEST_KEYS = 256  # that flash-linear-attention takes
 
 
 def delta_rule(a: DeltaArgs, backend: Backend | None = None) -> tuple[Tensor, Tensor]:
@@ -19,6 +22,12 @@ def delta_rule(a: DeltaArgs, backend: Backend | None = None) -> tuple[Tensor, Te
     check_shapes(a, state=(batch, heads, size, width), starts=(batch, length))
     if heads % groups or length == 0:
         raise ValueError(f"The delta rule needs a token or more, and groups ({groups}) that divide heads ({heads}).")
+    if (backend or backends.choose(a.v.device, a.v.dtype, op.name).backend) == "fla":
+        if length == 1 or size > _WIDEST_KEYS or torch.compiler.is_compiling():  # it would break a graph
+            return portable(a)
+        from hf_longctx.ops.delta_rule import fla
+
+        return fla.run(a)
     y, state = op(a, backend)
     return y, state
 

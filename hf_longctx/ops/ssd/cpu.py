@@ -13,9 +13,10 @@ import numpy as np
 from torch import Tensor
 
 from hf_longctx.ops.cpu.arrays import Array, Arrays, absent, array, empty, like, spans, tensor
-from hf_longctx.ops.cpu.chunks import read_chunk, scale_rows, transpose
+from hf_longctx.ops.cpu.chunks import read_chunk, scale_rows
 from hf_longctx.ops.cpu.launch import Kernel, threads_for
-from hf_longctx.ops.cpu.maths import LOG2E, add_to, exp2, helper, matmul, scratch
+from hf_longctx.ops.cpu.maths import LOG2E, add_to, exp2, helper, scratch
+from hf_longctx.ops.cpu.matrices import matmul, transpose
 from hf_longctx.ops.cpu.simd import LANES, at_most, item, load, prefetch, store, total, vector
 from hf_longctx.ops.kernel_op import Gradients, Outputs
 from hf_longctx.ops.ssd.reference import SSDArgs

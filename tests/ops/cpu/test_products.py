@@ -33,6 +33,13 @@ def test_it_gives_the_product_in_float64(sizes, batch, workers, calls, monkeypat
     assert calls == [1]
 
 
+def test_bfloat16_is_rounded_only_in_the_result(calls):
+    x, layer = torch.randn(3, 1, 480).bfloat16(), nn.Linear(480, 50, bias=False).bfloat16()
+    (found,) = linear.project(x, layer)
+    close(found, layer.double()(x.double()), 4e-3)
+    assert found.dtype == torch.bfloat16 and calls == [1]
+
+
 @pytest.mark.parametrize("shape", [(3, 17), (40,), (2, 3)], ids=str)
 def test_many_rows_give_the_product_in_float64(shape, monkeypatch):
     monkeypatch.setattr(linear.internals, "onednn_is_quicker", torch.backends.mkldnn.is_available)
@@ -74,13 +81,14 @@ def test_what_the_kernel_cannot_take_goes_to_torch(calls):
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         linear.project(torch.randn(1, 1, 32), layer)
     linear.project(torch.randn(1, 1, 20), nn.Linear(20, 8))
-    linear.project(x.bfloat16(), layer.bfloat16())
+    linear.project(x.half(), layer.half())
     assert not calls
 
 
 @pytest.mark.parametrize("adapted", [False, True])
 def test_a_model_generates_what_it_does_without_a_cache(adapted, calls):
-    model, ids = tiny(hidden_size=48, intermediate_size=64, attention_bias=True).cpu(), tokens(2, 20).cpu()
+    model = tiny(hidden_size=48, intermediate_size=64, attention_bias=True, hidden_act="gelu").cpu()  # not fused
+    ids = tokens(2, 20).cpu()
     if adapted:
         pytest.importorskip("peft")
         model = lc.add_lora(model, 2, targets=["v_proj"]).eval()
