@@ -155,7 +155,8 @@ def head_inputs(model: PreTrainedModel) -> Iterator[list[Tensor]]:
 
     def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         taken.append(inputs[0])
-        return inputs[0][:, -1:]
+        # With the strides of a slice, torch would copy all of a frozen head's weight for this one product.
+        return inputs[0][:, -1:].clone(memory_format=torch.contiguous_format)
 
     with model.get_output_embeddings().register_forward_pre_hook(take):
         yield taken

@@ -11,6 +11,7 @@ from hf_longctx.models.stock.config import StockConfig
 # Of every model that `from_checkpoint` returns, on our backbone or as its stock class.
 Common = Literal[
     "packing",  # exact packed rows, and a loss without full logits
+    "sequence_parallel_size",
     "extension",  # `extend_context`, and the config's `context_length`, `length_limit` and `rope`
     "history",  # the config records its training runs, and saving writes a card
     "prefix_cache",  # `generate` goes on from a cache that holds the start of the prompt
@@ -19,7 +20,6 @@ Common = Literal[
 OfBackbone = Literal[
     "chunk_size",
     "carry_state",
-    "sequence_parallel_size",
     "chunked_prefill",  # `prefill_chunk_size` under any RoPE and after a cached prefix
     "windows",  # a window, sinks or a RoPE of its own in any layer
     "self_extend",

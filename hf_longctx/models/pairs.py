@@ -52,8 +52,14 @@ def score_pairs(
     """
     targets, aux_loss = F.pad(labels[:, 1:], (0, 1), value=IGNORE), None
     if isinstance(model, StockCausalLM):
-        outputs, hidden = model.run_to_head({"input_ids": input_ids, "attention_mask": attention_mask} | options)
-        columns, finish, aux_loss = torch.arange(labels.shape[1]).to(labels), model.finish, outputs.get("aux_loss")
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask} | options
+        if sequence_group is None:
+            outputs, hidden = model.run_to_head(inputs)
+            aux_loss = outputs.get("aux_loss")
+        else:
+            hidden, targets = model.run_stretch(inputs, targets, sequence_group)
+        stretches = sequence_group.size() if sequence_group else 1
+        columns, finish = torch.arange(stretches * targets.shape[1]).to(labels), model.finish
     else:
         prompts, answers = _fork(model.model, input_ids, attention_mask, targets, sequence_group)
         hidden, targets = _read_answers(model.model, prompts, answers, sequence_group)

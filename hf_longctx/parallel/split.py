@@ -28,6 +28,11 @@ class Split:
         parts = (t.unflatten(2, (ranks, -1)).movedim(2, 0) for t in (q, k, v))
         return [all_to_all(part, self.group).movedim(0, 1).flatten(1, 2) for part in parts]
 
+    def own_heads(self, x: Tensor) -> Tensor:
+        """Of one number for each query head, those of the heads that `by_heads` gives this rank."""
+        ranks = self.group.size()
+        return F.pad(x, (0, -len(x) % ranks)).view(ranks, -1)[self.group.rank()]
+
     def by_tokens(self, x: Tensor, heads: int) -> Tensor:
         """The inverse of `by_heads`, for attention's output."""
         parts = x.unflatten(1, (self.group.size(), -1)).movedim(1, 0)

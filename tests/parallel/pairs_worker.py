@@ -18,6 +18,7 @@ CASES = [
     ("lm_infinite", False, _FSDP | _SEQUENCE | _COPY),
     ("qwen3_5_text", False, _SEQUENCE),
     ("gemma2", True, _FSDP),
+    ("gemma2", False, _SEQUENCE),
 ]
 
 

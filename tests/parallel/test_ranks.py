@@ -6,8 +6,10 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils import parameters_to_vector
 
-from tests.helpers import close, same_gradients, stock, tokenizer, torchrun
+from hf_longctx import from_checkpoint
+from tests.helpers import ROOT, close, same_gradients, stock, tokenizer, torchrun
 
 RANKS = int(os.environ.get("LONGCTX_TEST_RANKS", "2"))
 pytestmark = pytest.mark.slow
@@ -18,7 +20,7 @@ def test_every_way_gives_one_processs_step_and_really_splits_the_work(tmp_path):
     assert done.returncode == 0, done.stderr[-6000:]
     for rank in range(RANKS):
         results = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert results["resumed"] and len(results["steps"]) == 32
+        assert results["resumed"] and len(results["steps"]) == 40
         for name, step in results["steps"].items():
             assert max(step["loss"], step["update"]) < 1e-5, (name, step)
             assert step["gradient"] < 1e-4, (name, step)  # each tensor against its own size, as in `same_gradients`
@@ -44,7 +46,8 @@ def test_dpo_on_several_ranks_takes_trls_step(tmp_path, datasets_cache):
         for name in ("loss", "rewards/margins", "logps/chosen"):
             assert log[name] == pytest.approx(wanted.log[name], rel=1e-5, abs=1e-5), (kind, way, name)
         assert (share < 1.2 / RANKS) == ("fsdp" in way)
-        assert "sequence_parallel_size" not in way or tokens < 0.8 * wanted.tokens / RANKS
+        most = 1.05 if kind == "gemma2" else 0.8  # our backbone also reads each prompt only once
+        assert "sequence_parallel_size" not in way or tokens < most * wanted.tokens / RANKS
 
 
 @pytest.fixture
@@ -74,6 +77,21 @@ def test_a_recipe_on_two_ranks_ends_as_on_one(flags, recipe, tmp_path, datasets_
     found = load_file("two/model.safetensors")
     for name, wanted in load_file("one/model.safetensors").items():
         close(found[name], wanted, 1e-5)
+
+
+def test_recall_in_shards_gives_one_ranks_update_and_no_rank_holds_the_model(cli, tmp_path):
+    stock("llama", num_hidden_layers=8).save_pretrained("llama")
+    line = "train --model llama --objective recall --max_length 128 --data texts --eval_documents 0 --use_cpu"
+    line += " --max_steps 3 --warmup_steps 0 --optim sgd --learning_rate 0.1 --method yarn"
+    worker = ROOT / "tests/parallel/recall_worker.py"
+    done = torchrun(worker, *line.split(), "--fsdp", "--output_dir", "two", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-6000:]
+    cli(f"{line} --per_device_train_batch_size 2 --output_dir one")
+    cli(f"{line.replace('rate 0.1', 'rate 0')} --per_device_train_batch_size 2 --output_dir start")
+
+    start, one, two = (parameters_to_vector(from_checkpoint(name).parameters()) for name in ("start", "one", "two"))
+    assert (two - one).norm() < 1e-3 * (one - start).norm()
+    assert all(int((tmp_path / f"held-{rank}").read_text()) < 0.7 * start.nbytes for rank in range(2))
 
 
 def test_a_rank_that_dies_ends_the_run(recipe, tmp_path):

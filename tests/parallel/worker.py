@@ -22,6 +22,8 @@ ROWS = [
 ]
 MODELS = {"decoder": {"num_attention_heads": 3, "num_key_value_heads": 1}, "hybrid": {}, "lm_infinite": {}}
 MODELS["medley"] = {}
+# Stock classes: with windows, capped scores, learnt sinks, shared keys, latent attention, and a RoPE that grows.
+STOCK = ["gemma3_text", "gemma2", "gpt_oss", "gemma4_text", "deepseek_v3", "olmo2 dynamic"]
 
 
 def arguments(folder, **fields):
@@ -37,7 +39,9 @@ def whole(tensor):
 
 def one_step(folder, kind, lora=False, **fields):
     def build():
-        model = tiny(kind, **MODELS[kind]) if kind in MODELS else lc.from_checkpoint(small_model(kind))
+        model = tiny(kind, **MODELS[kind]) if kind in MODELS else lc.from_checkpoint(small_model(kind.split()[0]))
+        if kind.endswith("dynamic"):  # its frequencies depend on the whole document's length
+            lc.extend_context(model, 4 * model.config.context_length, "dynamic")
         if lora:
             model = lc.add_lora(model, 2)
             for parameter in (p for name, p in model.named_parameters() if "lora_B" in name):
@@ -95,7 +99,11 @@ def main(folder):
     for way, fields in ways.items():
         results |= {f"{way}: {kind}": one_step(folder, kind, **fields) for kind in MODELS}
         results[f"{way}: lora"] = one_step(folder, "hybrid", lora=True, **fields)
+    tiles.CPU_TILE_BYTES = tiles.TILE_BYTES = 500
     results |= {f"{way}: a stock class": one_step(folder, "gemma2", **ways[way]) for way in ("ddp", "fsdp")}
+    results |= {f"sequence: {kind}": one_step(folder, kind, **ways["sequence"]) for kind in STOCK}
+    for lora in (False, True):
+        results[f"sequence and fsdp: gemma, {lora=}"] = one_step(folder, STOCK[0], lora, **ways["sequence and fsdp"])
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps({"steps": results, "resumed": resumed(folder)}))
     dist.destroy_process_group()
 

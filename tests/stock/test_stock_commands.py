@@ -26,7 +26,7 @@ def gemma(cli):
 
 @pytest.mark.parametrize("flags", ["", "--lora_rank 2 --row_length 256 --pose"])
 def test_train_export_and_push(flags, gemma):
-    steps = "--learning_rate 1e-2 --max_steps 3 --eval_documents 0"
+    steps = "--method yarn --learning_rate 1e-2 --max_steps 3 --eval_documents 0"
     gemma(f"train --model gemma --data texts --max_length 2x {steps} {flags} --output_dir out")
     before, after = (gemma(f"eval perplexity {name} --data texts --length 64 --json") for name in ("gemma", "out"))
     assert after["perplexity"] < before["perplexity"] and after["context_length"] == 1024
@@ -59,8 +59,8 @@ def test_a_dry_run_and_refusals_before_any_weights(gemma):
     command = "train --model gemma --data texts --max_length 2x --row_length 64 --output_dir out"
     assert gemma(f"{command} --max_steps 2 --dry-run --json")["stages"][0]["seconds"] > 0
     assert "chunk_size needs hf_longctx's own backbone" in gemma(f"{command} --chunk_size 16", fails=True)
-    recall = command.replace("--row_length 64", "--objective recall")
-    assert "Recall training needs hf_longctx's own backbone" in gemma(recall, fails=True)
+    window = "train --model gemma --data texts --objective window --output_dir out"
+    assert "needs hf_longctx's own backbone" in gemma(window, fails=True)
 
 
 def test_recall_and_the_verdict(gemma):
@@ -82,12 +82,12 @@ def test_the_plan_counts_the_flops_of_a_real_pass(family, cli):
     assert not any("chunk_size" in way["settings"] for way in report["fits"])
 
 
-@pytest.mark.parametrize("function", ["train_recall", "window_layers"])
-def test_a_function_that_needs_our_backbone_says_so(function):
+def test_a_function_says_what_it_needs_of_a_model():
     sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = AutoConfig.for_model("olmo2", **sizes, num_hidden_layers=2)
     model = lc.from_checkpoint(AutoModelForCausalLM.from_config(config))
     with pytest.raises(lc.InputError, match="olmo2 runs as its stock class"):
-        getattr(lc, function)(model, None, [])
-    with pytest.raises(lc.InputError, match=f"{function} cannot .* from_checkpoint"):
-        getattr(lc, function)("olmo2", None, [])
+        lc.window_layers(model, None, [])
+    for function in ("train_recall", "window_layers"):
+        with pytest.raises(lc.InputError, match=f"{function} cannot .* from_checkpoint"):
+            getattr(lc, function)("olmo2", None, [])

@@ -1,6 +1,6 @@
 """Context extension. A method only rewrites config fields, and the model reads them on every pass."""
 
-from hf_longctx.models.extension.extend import extend_context, set_extension, untrained_method
+from hf_longctx.models.extension.extend import Extension, extend_context, set_extension, untrained_method
 from hf_longctx.models.extension.methods import (
     METHODS,
     TRAINED_LENGTH,
@@ -27,6 +27,7 @@ __all__ = [
     "CHANGED_FIELDS",
     "METHODS",
     "TRAINED_LENGTH",
+    "Extension",
     "Fields",
     "Method",
     "Plan",

@@ -22,6 +22,7 @@ from hf_longctx.models.extension.start import make_plan, trained_reach, trained_
 from hf_longctx.models.extension.stock_form import in_stock_form
 
 Model = TypeVar("Model")
+Extension = dict[str, Any]  # the arguments of `extend_context`
 
 _COUNTS_FROM_UNSCALED = {"factor", "long_factor"}
 

@@ -13,15 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from hf_longctx.layers.contract import Attend, Heads
 from hf_longctx.messages import InputError, say_once
 from hf_longctx.models.stock.blocks import attend_in_blocks
+from hf_longctx.models.stock.shared_rows import SHARED
 from hf_longctx.ops.attention.op import attention
 from hf_longctx.ops.attention.reference import Pattern
-from hf_longctx.segments import Layout, read_layout, take
+from hf_longctx.parallel.split import Split
+from hf_longctx.segments import Layout, Segments, read_layout, take
 
 NAME = "hf_longctx"  # as an `attn_implementation`
 # The `seq_idx` of the pass that is running, for its masks. Some families hand no further arguments to their layers.
 DOCUMENTS: ContextVar[Tensor | None] = ContextVar("documents", default=None)
+ATTEND: ContextVar[Attend | None] = ContextVar("attend", default=None)  # that pass's `attend`, in the same way
 
 
 @dataclass
@@ -33,6 +37,8 @@ class Visible:
     keys: int  # up to the last query's own; a static cache has empty slots behind them
     real: Tensor | None  # (batch, keys) bool, if any key is padding
     seq_idx: Tensor | None  # (batch, length), if a row holds several documents
+    split: Split | None = None  # if ranks share the rows. It then knows their documents.
+    attend: Attend | None = field(default_factory=ATTEND.get)
     _arranged: tuple[Layout, Tensor | None] | None = field(default=None, repr=False)
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Visible":
@@ -81,7 +87,8 @@ def _mask(
     real = None if attention_mask is None else attention_mask[:, kv_offset:end]
     if real is not None and real.shape[1] != end - kv_offset:
         raise ValueError(f"attention_mask must cover the cached tokens too, and so have {end} columns.")
-    return Visible(local_size, end - kv_offset, None if real is None or real.all() else real, DOCUMENTS.get())
+    split = shared.split if (shared := SHARED.get()) else None
+    return Visible(local_size, end - kv_offset, None if real is None or real.all() else real, DOCUMENTS.get(), split)
 
 
 @torch.compiler.disable
@@ -107,19 +114,30 @@ def _attend(
         key[:, :, : attention_mask.keys].to(value.dtype),
         value[:, :, : attention_mask.keys],
     )
+    pattern = Pattern(q.shape[3] ** -0.5 if scaling is None else scaling, attention_mask.window)
+    if (split := attention_mask.split) is not None:
+        q, k, v = (t.transpose(1, 2) for t in split.by_heads(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)))
+        out = _attend_by(split.whole, q, k, v, pattern, softcap, None if s_aux is None else split.own_heads(s_aux))
+        return split.by_tokens(out, query.shape[1]).contiguous(), None
+    if attention_mask.attend is not None:
+        return attention_mask.attend(Heads(module, q, k, v, pattern, softcap, s_aux)).contiguous(), None
     layout, order = attention_mask.arranged(q)
     if order is not None:
         k, v = (take(t, order.to(t.device), 2) for t in (k, v))
         q = layout.arrange(q.transpose(1, 2)).transpose(1, 2)
-    segments, width = layout.segments.to(q.device), v.shape[3]
-    pattern = Pattern(q.shape[3] ** -0.5 if scaling is None else scaling, attention_mask.window)
-    if softcap or s_aux is not None:
-        out = attend_in_blocks(q, k, v, segments, pattern, softcap, s_aux)
-    else:  # the kernels take one width, and latent attention has narrower values
-        widest = max(q.shape[3], width)
-        q, k, v = (t if t.shape[3] == widest else F.pad(t, (0, widest - t.shape[3])) for t in (q, k, v))
-        out = attention(q, k, v, segments, pattern)[..., :width]
-    return layout.restore(out.transpose(1, 2)).contiguous(), None
+    return layout.restore(_attend_by(layout.segments, q, k, v, pattern, softcap, s_aux)).contiguous(), None
+
+
+def _attend_by(
+    segments: Segments, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Attend within the documents of `segments`, and return (batch, length, heads, d)."""
+    segments, width = segments.to(q.device), v.shape[3]
+    if cap or sinks is not None:
+        return attend_in_blocks(q, k, v, segments, pattern, cap, sinks).transpose(1, 2)
+    widest = max(q.shape[3], width)  # the kernels take one width, and latent attention has narrower values
+    q, k, v = (t if t.shape[3] == widest else F.pad(t, (0, widest - t.shape[3])) for t in (q, k, v))
+    return attention(q, k, v, segments, pattern)[..., :width].transpose(1, 2)
 
 
 AttentionInterface.register(NAME, _attend)

@@ -9,20 +9,25 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from hf_longctx.compat import CACHE, CACHE_NAMES
 from hf_longctx.messages import InputError
-from hf_longctx.models.causal_lm import next_labels
+from hf_longctx.models.causal_lm import mean_loss, next_labels
 from hf_longctx.models.decoder import Decoder, evaluating, head_inputs, input_device
 from hf_longctx.models.memory.offload import Offloading
 from hf_longctx.models.publishing import Publishing
 from hf_longctx.models.stock import attention, rotary
 from hf_longctx.models.stock.config import Fields, StockConfig, adopt_config
+from hf_longctx.models.stock.shared_rows import own_stretch
 from hf_longctx.models.stock.subclass import by_name, subclass
+from hf_longctx.models.stock.tiled_mlp import tile_mlps
 from hf_longctx.ops.logprobs import IGNORE, Finish, token_logprobs
+from hf_longctx.parallel.collectives import all_gather
 from hf_longctx.segments import read_layout
 
 if TYPE_CHECKING:
@@ -31,7 +36,7 @@ else:
     _Model = object
 
 _BOUNDARIES = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
-_OF_OUR_BACKBONE = ("chunk_size", "carried_state", "sequence_group")
+_OF_OUR_BACKBONE = ("chunk_size", "carried_state")
 
 
 class StockCausalLM(Offloading, Publishing, _Model):
@@ -117,6 +122,31 @@ class StockCausalLM(Offloading, Publishing, _Model):
         (hidden,) = taken
         return outputs, hidden
 
+    def run_stretch(self, inputs: dict[str, Any], targets: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+        """Run this rank's stretch of rows that all ranks are given. Return its states for the head, and its targets."""
+        ids = inputs.get("input_ids")
+        if ids is None or ids.shape != targets.shape or any(inputs.get(name) is not None for name in CACHE_NAMES):
+            raise InputError("sequence_group needs input_ids, labels of their shape, and no cache.")
+        if self.config._attn_implementation != attention.NAME:
+            raise InputError(f"sequence_group needs the attn_implementation {attention.NAME!r}.")
+        if self.config.rope_depends_on_length and any(map(rotary.has_rotary, Decoder(self).layers())):
+            # Backward would compute such a layer's rotation again, knowing only of its stretch.
+            raise InputError(f"{self.config.model_type} cannot share rows under a RoPE that depends on the length.")
+        if inputs.get("output_router_logits", getattr(self.config, "output_router_logits", False)):
+            raise InputError(
+                "The experts' balancing loss needs whole rows, so it does not go with sequence_group. Set "
+                "output_router_logits to false in the model's config, and in DPO router_aux_loss_coef to 0."
+            )
+        with own_stretch(ids, targets, read_layout(ids, *map(inputs.get, _BOUNDARIES)), group) as part:
+            _, hidden = self.run_to_head({"input_ids": part.ids, "position_ids": part.positions, "use_cache": False})
+        return hidden, part.targets
+
+    def _across_ranks(self, inputs: dict[str, Any], targets: Tensor, group: dist.ProcessGroup) -> ModelOutput:
+        """Return the loss alone, on every rank. The mean of the ranks' gradients is the true one."""
+        hidden, own = self.run_stretch(inputs, targets, group)
+        total = all_gather(Decoder(self).logprobs(hidden, own).sum(), group).sum()
+        return CausalLMOutputWithPast(loss=mean_loss(total, targets, inputs.get("num_items_in_batch")))
+
     def _with_loss(self, inputs: dict[str, Any], targets: Tensor, skip_logits: bool) -> ModelOutput:
         count, kept = inputs.get("num_items_in_batch"), inputs.get("logits_to_keep", 0)
         (outputs, hidden), head = self.run_to_head(inputs), self.get_output_embeddings()
@@ -144,11 +174,18 @@ def _members(stock: type[PreTrainedModel]) -> dict[str, object]:
         if given := [name for name in _OF_OUR_BACKBONE if inputs.pop(name, None) is not None]:
             raise self.config.lacks(given[0])
         labels, targets = inputs.pop("labels", None), inputs.pop("shift_labels", None)
+        group = inputs.pop("sequence_group", None)
+        attention.ATTEND.set(inputs.pop("attend", None))  # some families hand no further arguments to their decoder
         if labels is None and targets is None:
+            if group is not None:
+                raise InputError("sequence_group needs labels.")
             return stock.forward(self, **inputs)
         if targets is None:
             targets = next_labels(labels, *map(inputs.get, _BOUNDARIES))
-        outputs = self._with_loss(inputs, targets, self.training if skip_logits is None else skip_logits)
+        if group is None:
+            outputs = self._with_loss(inputs, targets, self.training if skip_logits is None else skip_logits)
+        else:
+            outputs = self._across_ranks(inputs, targets, group)
         return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
 
     @functools.wraps(stock.prepare_inputs_for_generation)
@@ -166,12 +203,13 @@ def _members(stock: type[PreTrainedModel]) -> dict[str, object]:
 
 
 def adopt(model: PreTrainedModel, finish: Finish) -> StockCausalLM:
-    """Give this very model our attention, our loss and our way of saving. The probe finds `finish`."""
+    """Give this very model our attention, tiled MLPs, our loss and our way of saving. The probe finds `finish`."""
     adopt_config(model.config)
     model.set_attn_implementation(attention.NAME)
     model.__class__, model.finish = subclass(type(model), (StockCausalLM, type(model)), _members), finish
     if hasattr(model, "_old_forward"):  # accelerate has wrapped the stock method, to move tensors between devices
         model._old_forward = type(model).forward.__get__(model)
+    tile_mlps(model)
     rotary.watch_rope(model.base_model)
     model.base_model.register_forward_pre_hook(_prepare_pass, with_kwargs=True)  # TRL calls the decoder by itself
     model.base_model.register_forward_hook(_end_pass, always_call=True)
@@ -181,6 +219,7 @@ def adopt(model: PreTrainedModel, finish: Finish) -> StockCausalLM:
 @torch.compiler.disable
 def _end_pass(*_: object) -> None:
     attention.DOCUMENTS.set(None)
+    attention.ATTEND.set(None)
 
 
 @torch.compiler.disable
@@ -190,6 +229,8 @@ def _prepare_pass(
     """Bring RoPE up to date, and tell RoPE and the masks where documents begin."""
     rotary.follow_config(decoder)
     inputs = by_name(decoder.forward, args, kwargs)
+    if attend := inputs.pop("attend", None):
+        attention.ATTEND.set(attend)
     tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if tokens is None or isinstance(mask, dict | attention.Visible):  # `generate` has prepared the masks

@@ -45,6 +45,14 @@ class StockConfig(Reach, _Config):
         return self.rope.get("rope_type") in ("dynamic", "longrope") and not self.rope.get("alpha")  # a fixed base
 
     @property
+    def rope_fixed_up_to(self) -> int | None:
+        """The length past which RoPE's frequencies change, or None if they do not depend on length."""
+        if not self.rope_depends_on_length:
+            return None
+        original = self.rope.get("original_max_position_embeddings") if self.rope["rope_type"] == "longrope" else None
+        return original or self.max_position_embeddings
+
+    @property
     def rotary_dim(self) -> int:
         return int(
             self.head_size(max(self.full_attention_layers, default=0)) * self.rope.get("partial_rotary_factor", 1.0)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_longctx.models.rope import dynamic_step
 from hf_longctx.models.stock.config import Fields, StockConfig
+from hf_longctx.models.stock.shared_rows import SHARED
 from hf_longctx.models.stock.subclass import by_name
 from hf_longctx.segments import read_layout
 
@@ -87,15 +88,22 @@ def rope_lengths(config: StockConfig, lengths: Tensor) -> Tensor:
     return lengths + (limit - lengths) % dynamic_step(limit) if GENERATING.get() else lengths
 
 
+def _document_lengths(positions: Tensor) -> Tensor:
+    """For each token, how far the positions of its document reach."""
+    starts = read_layout(positions, position_ids=positions).segments.starts
+    document = torch.zeros_like(positions) if starts is None else starts.cumsum(1)
+    return torch.zeros_like(positions).scatter_reduce(1, document, positions + 1, "amax").gather(1, document)
+
+
 @torch.compiler.disable
 def _rotate_by_document(module: Any, args: tuple[object, ...], kwargs: dict[str, Any], output: Any) -> Any:
     """Give each document the frequencies of its own length. The stock module takes those of the batch's longest."""
     given, config = by_name(module.forward, args, kwargs), module.config
     positions = given["position_ids"]
-    starts = read_layout(positions, position_ids=positions).segments.starts
-    document = torch.zeros_like(positions) if starts is None else starts.cumsum(1)
-    lengths = torch.zeros_like(positions).scatter_reduce(1, document, positions + 1, "amax").gather(1, document)
-    lengths = rope_lengths(config, lengths)
+    if shared := SHARED.get():
+        lengths = rope_lengths(config, _document_lengths(shared.positions)[:, shared.own].to(positions))
+    else:
+        lengths = rope_lengths(config, _document_lengths(positions))
 
     module.forward(**given | {"position_ids": positions[:, :1] * 0})  # dynamic RoPE forgets the longest that it saw
     parts = [output] if isinstance(output, Tensor) else output
