@@ -165,6 +165,11 @@ def report(work: Callable[[], Shown | None], show: Callable[[Shown], object], as
     return result
 
 
+def short(number: float, unit: str = "") -> str:
+    power = min(len(f"{number:,.0f}".split(",")) - 1, 8)
+    return f"{number / 1000**power:.3g} {' kMGTPEZY'[power].strip()}{unit}".strip() if number else "0"
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True) -> None:
     table = Table(*header, title=title, box=box.SIMPLE_HEAD)
     for column in table.columns[1:] if numbers else []:

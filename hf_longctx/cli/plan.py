@@ -1,52 +1,77 @@
 """`hf-longctx plan`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NotRequired
 
 import typer
 
 from hf_longctx.checkpoints.quantised import stored_bits
-from hf_longctx.cli.common import JsonFlag, length_option, print_table, report
+from hf_longctx.cli.advice import Answer, answer, show_answer
+from hf_longctx.cli.common import JsonFlag, length_option, print_table, report, short
 from hf_longctx.messages import InputError
 from hf_longctx.planning import plan as planning
+from hf_longctx.planning.devices import GPUS, gpu_named, this_cpu
 from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.steps import PRESET, load_config
 
 _ITEMSIZES = {"mixed": (2, 4), "bfloat16": (2, 2), "float32": (4, 4)}
+_TOKENS = 100 << 20
+
+
+class Report(planning.Report):
+    answer: NotRequired[Answer]
 
 
 def plan(
     model: Annotated[str, typer.Argument(help=f"A Hub id, a folder with a config, or {PRESET}.", show_default=False)],
     length: Annotated[int, length_option("Tokens in a row.")],
+    gpu: Annotated[str | None, typer.Option(help=f"Say what to run on it: {', '.join(GPUS)}.")] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Say what to run on this machine's CPU.")] = False,
+    devices: Annotated[int, typer.Option(min=1, max=1 << 16, help="That train together.")] = 1,
+    tokens: Annotated[int | None, length_option("To fine-tune on. Default: 100m.")] = None,
+    details: Annotated[bool, typer.Option("--details", help="With --gpu or --cpu, add the tables.")] = False,
     source_length: Annotated[int | None, length_option("An encoder-decoder's. Default: --length.")] = None,
     memory: Annotated[str | None, typer.Option(help="Of one device, such as 80GB: find the longest row.")] = None,
-    devices: Annotated[int, typer.Option(min=1, help="That share the model under FSDP.")] = 1,
     precision: Annotated[
-        Literal["mixed", "bfloat16", "float32"], typer.Option(help="mixed: float32 weights.")
-    ] = "mixed",
+        Literal["mixed", "bfloat16", "float32"] | None,
+        typer.Option(help="mixed has float32 weights. Default: mixed, or float32 with --cpu."),
+    ] = None,
     lora_rank: Annotated[int, typer.Option(min=0, help="0 trains every weight.")] = 0,
     load_in_4bit: Annotated[bool, typer.Option("--load-in-4bit", help="Train LoRA on weights in 4 bits.")] = False,
     checkpointing: bool = True,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Plan for the CPU kernels.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a model's shapes, FLOPs and memory at a length, from its config alone."""
+    """Say what to run and what it will take, or show a model's shapes, FLOPs and memory. Only a config is read."""
     if length > planning.LONGEST:
         raise InputError(f"length must be at most {planning.LONGEST:,}, not {length:,}.")
-    if load_in_4bit and (not lora_rank or devices > 1):
+    if load_in_4bit and (not lora_rank or (devices > 1 and not (gpu or cpu))):
         raise InputError("--load-in-4bit needs a --lora-rank, and one device: quantised weights cannot be sharded.")
+    if gpu and (cpu or precision == "float32"):
+        raise InputError("--gpu plans for bfloat16 on that card, so it goes with neither --cpu nor float32.")
     config = load_config(model)
+    if (gpu and config.is_encoder_decoder) or (tokens and not (gpu or cpu)):
+        raise InputError("Only a decoder is trained, so --gpu needs one. --tokens needs --gpu or --cpu.")
+
     bits = stored_bits(config) or (4 if load_in_4bit else None)
-    itemsize, weights = _ITEMSIZES[precision]
-    setup = Setup(
-        itemsize, itemsize if lora_rank else weights, lora_rank, checkpointing, shards=devices, on_cpu=cpu, bits=bits
-    )
+    itemsize, weights = _ITEMSIZES[precision or ("float32" if cpu else "mixed")]
+    weights = itemsize if lora_rank else weights
+    setup = Setup(itemsize, weights, lora_rank, checkpointing, shards=1 if bits else devices, on_cpu=cpu, bits=bits)
     limit = planning.parse_bytes(memory) if memory else None
-    report(lambda: planning.plan(config, length, source_length, setup, limit), _show, as_json)
 
+    def work() -> Report:
+        found: Report = {**planning.plan(config, length, source_length, setup, limit)}
+        if (gpu or cpu) and not config.is_encoder_decoder:
+            device = gpu_named(gpu) if gpu else this_cpu(devices)
+            device = device._replace(memory=limit or device.memory)
+            found["answer"] = answer(model, config, length, tokens or _TOKENS, setup, device, devices)
+        return found
 
-def short(number: float, unit: str = "") -> str:
-    power = min(len(f"{number:,.0f}".split(",")) - 1, 8)
-    return f"{number / 1000**power:.3g} {' kMGTPEZY'[power].strip()}{unit}".strip() if number else "0"
+    def show(found: Report) -> None:
+        if "answer" in found:
+            show_answer(found["answer"])
+        if details or "answer" not in found:
+            _show(found)
+
+    report(work, show, as_json)
 
 
 def _show(result: planning.Report) -> None:

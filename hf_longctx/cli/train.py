@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hf_longctx.cli.common import JsonFlag, print_table, report
+from hf_longctx.cli.common import JsonFlag, print_table, report, short
 from hf_longctx.cli.evaluation.run import NOT_PASSED, show
-from hf_longctx.cli.plan import short
 
 if TYPE_CHECKING:
     from hf_longctx.training.recipe.forecast import Forecast
@@ -19,7 +18,7 @@ CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 EPILOG = (
     "Each setting is a key of a recipe, and a flag. A flag for a list or a mapping may repeat. A recipe also takes "
     "transformers' TrainingArguments, and save_minutes, chunk_size, carry_state, sequence_parallel_size and "
-    "offload_checkpoints. The exit status is 3 if the verdict has failed."
+    "offload_checkpoints. The exit status is 3 if the verdict has failed, or if a dry run's stage will not fit."
 )
 
 
@@ -45,7 +44,9 @@ def train(
     flags = list(context.args)
     path = Path(flags.pop(0)) if flags and not flags[0].startswith("-") else None
     if dry_run:
-        report(lambda: job.dry_run(read_settings(path, flags)), _show_forecast, as_json)
+        found = report(lambda: job.dry_run(read_settings(path, flags)), _show_forecast, as_json)
+        if found and any(stage["memory_bytes"] > (stage["device_bytes"] or math.inf) for stage in found["stages"]):
+            raise typer.Exit(NOT_PASSED)
         return
 
     result = report(lambda: job.run_recipe(read_settings(path, flags)), _show, as_json)
@@ -72,10 +73,12 @@ def _show_forecast(result: dict[str, list["Forecast"]]) -> None:
         counts = [stage["max_length"], stage["tokens"], stage["rows"], stage["steps"]]
         sizes = [short(size, "B") for size in (stage["memory_bytes"], stage["device_bytes"]) if size]
         time = "–" if stage["seconds"] is None else _duration(stage["seconds"])
-        rows.append([stage["objective"], *(f"{n:,}" if n else "–" for n in counts), " of ".join(sizes) or "–", time])
+        rows.append(
+            [stage["objective"], *("–" if n is None else f"{n:,}" for n in counts), " of ".join(sizes) or "–", time]
+        )
     print_table("Forecast", ["stage", "context", "tokens", "rows", "steps", "memory", "time"], rows)
     if len(seconds := [stage["seconds"] for stage in result["stages"] if stage["seconds"]]) > 1:
-        print(f"The stages that were timed take {_duration(sum(seconds))} in all.")
+        print(f"The stages take {_duration(sum(seconds))} in all.")
     print("Nothing was trained or saved. The time leaves out loading, saving and measuring.")
 
 

@@ -6,6 +6,7 @@ Each layer's spec counts its own activations. `python -m benchmarks.memory` comp
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -31,6 +32,16 @@ class Setup:
     sequence_parallel_size: int = 1
     on_cpu: bool = False
     bits: int | None = None  # of the linear layers' weights, if they are quantised
+    frozen: bool = False  # none of the model's own weights trains, with a LoRA or without one
+
+    @property
+    def trains_weights(self) -> bool:
+        return not (self.frozen or self.lora_rank)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that products are computed in."""
+        return torch.float32 if self.itemsize == 4 else torch.bfloat16
 
 
 def cache_bytes(config: PreTrainedConfig, length: int, source_length: int, itemsize: int) -> dict[str, int]:
@@ -53,7 +64,7 @@ def training_bytes(model: PreTrainedModel, length: int, source_length: int, setu
     config, sizes = model.config, [p.numel() for p in model.parameters()]
     weights = trained = sum(sizes) * setup.weight_itemsize
     largest = max(sizes) * setup.weight_itemsize  # of the tensors that are trained
-    if setup.lora_rank:
+    if not setup.trains_weights:
         linears = [m for name, m in model.named_modules() if isinstance(m, nn.Linear) and name != "lm_head"]
         widths = sum(m.in_features + m.out_features for m in linears)
         widths += sum(len(p) * sum(p.shape[1:]) for _, p in expert_weights(model))
@@ -90,6 +101,15 @@ def host_bytes(config: PreTrainedConfig, length: int, setup: Setup) -> int:
     return _stream(config, setup) * config.num_hidden_layers * tokens if setup.offload else 0
 
 
+def loading_bytes(model: PreTrainedModel, setup: Setup) -> int:
+    """The weights that a rank holds on the host while it loads them. Our backbone shards or quantises by layer."""
+    weights = model.num_parameters()
+    if supports(model.config, "layers") and (setup.shards > 1 or setup.bits):
+        layers = [sum(p.numel() for p in layer.parameters()) for layer in model.model.layers]
+        weights -= sum(layers) - max(layers)
+    return weights * setup.weight_itemsize
+
+
 def _stream(config: BackboneConfig, setup: Setup) -> int:
     """The residual stream's bytes per token. It has the embeddings' type, which FSDP casts and autocast does not."""
     embeddings = setup.weight_itemsize if setup.shards == 1 else setup.itemsize
@@ -108,7 +128,7 @@ def _by_specs(config: BackboneConfig, length: int, setup: Setup) -> tuple[int, i
         tile = max((mlp.kept for mlp in mlps), default=0) * tokens
         if not any(part.routes for part in parts):
             tile = min(tile, CPU_TILE_BYTES if setup.on_cpu else TILE_BYTES)
-        tile = 3 * tile // 2 + (0 if setup.lora_rank else 6 * max((part.weights() for part in parts), default=0))
+        tile = 3 * tile // 2 + setup.trains_weights * 6 * max((part.weights() for part in parts), default=0)
         layer = max(mixer.kept + max(mixer.added, 3 * stream + tile // tokens) for mixer in mixers)
     else:
         kept = (sum(mixer.kept + stream for mixer in mixers) + sum(mlp.kept + 2 * stream for mlp in mlps)) * tokens
@@ -124,9 +144,10 @@ def _by_specs(config: BackboneConfig, length: int, setup: Setup) -> tuple[int, i
 
 def _by_modules(model: PreTrainedModel, length: int, setup: Setup) -> tuple[int, int]:
     """The same for a decoder whose layers have no specs."""
-    stream, layers = _stream(model.config, setup), layer_bytes(model, setup.itemsize)
+    tokens, stream = -(-length // setup.sequence_parallel_size), _stream(model.config, setup)
+    layers = layer_bytes(model, setup.itemsize, tokens if setup.checkpointing else 0, setup.on_cpu)
     kept = stream * (1 if setup.offload else len(layers)) if setup.checkpointing else sum(layers)
-    return _with_loss(model.config, length, length, setup, kept * length, max(layers, default=0) * length)
+    return _with_loss(model.config, length, tokens, setup, kept * tokens, max(layers, default=0) * tokens)
 
 
 def _with_loss(
@@ -134,7 +155,7 @@ def _with_loss(
 ) -> tuple[int, int]:
     """Add what lies outside the layers to their two figures."""
     logits = min(4 * config.vocab_size * tokens, CPU_CHUNK_BYTES if setup.on_cpu else CHUNK_BYTES)
-    head = 0 if setup.lora_rank else config.vocab_size * config.hidden_size * (4 + setup.itemsize)
+    head = config.vocab_size * config.hidden_size * (4 + setup.itemsize) if setup.trains_weights else 0
     if setup.itemsize < 4:  # a CPU also holds them in float32, and a GPU's kernels work on them as they are
         logits = 2 * logits if setup.on_cpu else logits // 2
     loss = logits + head + 4 * _stream(config, setup) * tokens

@@ -10,12 +10,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_longctx.messages import InputError
 from hf_longctx.models.features import supports
+from hf_longctx.planning.advice import CHUNK_SIZE, sequence_parallel_sizes
+from hf_longctx.planning.devices import USABLE
 from hf_longctx.planning.memory import Setup, cache_bytes, host_bytes, training_bytes
-from hf_longctx.planning.steps import forward_steps, skeleton
+from hf_longctx.planning.steps import SCORES, forward_steps, skeleton
 
 LONGEST = 1 << 28  # tokens; searches end here
-_USABLE = 0.9  # of a device's memory. The rest is for its runtime, and for gaps between allocations.
-_SCORES = "self-attention scores"
 
 
 class Fit(TypedDict):
@@ -83,29 +83,21 @@ def longest_rows(model: PreTrainedModel, source_length: int | None, setup: Setup
     shared: dict[str, int] = {"fsdp": True} if setup.shards > 1 else {}
     ways: list[tuple[Setup, dict[str, int]]] = [(setup, {})]
     if not model.config.is_encoder_decoder:
-        if setup.shards > 1 and _can_share_rows(model.config):
-            most = model.config.num_attention_heads if model.config.attention_layers else setup.shards
-            ranks = max(size for size in range(1, min(most, setup.shards) + 1) if setup.shards % size == 0)
+        if ranks := max(sequence_parallel_sizes(model.config, setup.shards), default=0):
             ways.append((replace(setup, sequence_parallel_size=ranks), {"sequence_parallel_size": ranks}))
         if setup.checkpointing and not setup.on_cpu:
             ways.append((replace(ways[-1][0], offload=True), ways[-1][1] | {"offload_checkpoints": True}))
         if supports(model.config, "chunk_size") and setup.shards == 1:
-            ways.append((replace(setup, chunk_size=8192), {"chunk_size": 8192}))
+            ways.append((replace(setup, chunk_size=CHUNK_SIZE), {"chunk_size": CHUNK_SIZE}))
 
     def longest(way: Setup) -> int:
         def peak(length: int) -> int:
             return sum(training_bytes(model, length, source_length or length, way).values())
 
-        return bisect.bisect_right(range(1024, LONGEST + 1, 1024), _USABLE * memory, key=peak) * 1024
+        return bisect.bisect_right(range(1024, LONGEST + 1, 1024), USABLE * memory, key=peak) * 1024
 
     found = [(longest(way), way, shared | settings) for way, settings in ways]
     return [{"length": n, "settings": keys, "host_bytes": host_bytes(model.config, n, way)} for n, way, keys in found]
-
-
-def _can_share_rows(config: PreTrainedConfig) -> bool:
-    if not supports(config, "sequence_parallel_size"):
-        return False
-    return all(spec.mixer.halo() is not None for spec in config.layer_specs())
 
 
 def _terms(model: PreTrainedModel, length: int, source: int) -> Counter[str]:
@@ -119,7 +111,7 @@ def _crossover(model: PreTrainedModel, source_length: int | None) -> int | None:
     """The length from which self-attention's scores are the largest term, counted in full."""
 
     def dominates(length: int) -> bool:
-        return _terms(model, length, source_length or length).most_common(1)[0][0] == _SCORES
+        return _terms(model, length, source_length or length).most_common(1)[0][0] == SCORES
 
     return 1 + bisect.bisect_left(range(1, LONGEST), True, key=dominates) if dominates(LONGEST) else None
 

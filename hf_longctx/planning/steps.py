@@ -19,8 +19,9 @@ from hf_longctx.models.features import supports
 from hf_longctx.planning.stock import stock_step
 
 PRESET = "transformer"
+HEAD, SCORES = "output projection", "self-attention scores"  # two of the terms
 _TERMS = {  # of linear layers that have no spec, by a piece of their name. The first match counts.
-    r"lm_head": "output projection",
+    r"lm_head": HEAD,
     r"encoder_attn\.|EncDecAttention": "cross-attention projections",
     r"self_attn\.|SelfAttention": "self-attention projections",
     r"fc\d|DenseReluDense": "MLP",

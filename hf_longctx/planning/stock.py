@@ -9,6 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_longctx.layers.cost import Step
 from hf_longctx.models.stock.config import StockConfig
+from hf_longctx.models.stock.tiled_mlp import TILES, dense_mlps, inner_width, is_worth_tiling
 
 
 def expert_weights(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
@@ -46,15 +47,24 @@ def cached_numbers(config: StockConfig, length: int) -> int:
     return total
 
 
-def layer_bytes(model: PreTrainedModel, itemsize: int) -> list[int]:
+def tiled_widths(layer: nn.Module, tokens: int, itemsize: int, on_cpu: bool) -> int:
+    """The inner widths of those MLPs in a layer, or in a whole model, that checkpointing runs in tiles."""
+    return sum(
+        width for width in map(inner_width, dense_mlps(layer)) if is_worth_tiling(width, tokens, itemsize, on_cpu)
+    )
+
+
+def layer_bytes(model: PreTrainedModel, itemsize: int, tiled_tokens: int, on_cpu: bool) -> list[int]:
     """For each layer, the bytes that a token takes from forward to the peak of backward.
 
     A linear layer's output and what is made of it count twice its width. A norm keeps three tensors in float32.
+    `tiled_tokens` are those of a checkpointed pass, or else 0.
     """
     found = []
     for layer in (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)):
         widths = sum(module.out_features for module in layer.modules() if isinstance(module, nn.Linear))
         widths += sum(_experts_per_token(model) * sum(p.shape[1:]) for _, p in expert_weights(layer))
+        widths -= tiled_widths(layer, tiled_tokens, itemsize, on_cpu) * (TILES - 1) // TILES
         norms = sum("Norm" in type(module).__name__ for module in layer.modules())
         found.append(2 * widths * itemsize + 12 * norms * model.config.hidden_size)
     return found

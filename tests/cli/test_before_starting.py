@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from transformers.integrations import integration_utils
 
 from hf_longctx import InputError, LongCtxTrainer
+from hf_longctx.cli import main
 from hf_longctx.evaluation.reports.files import headline
 from hf_longctx.training.recipe.settings import read_settings
 from hf_longctx.training.settings.lengths import read_length
@@ -41,7 +42,7 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_foretells_the_steps(flags
     assert stage["seconds"] == pytest.approx(13 if flags else 81, abs=0.5)  # the batches that the real run takes
 
 
-def test_a_dry_run_of_every_objective_and_of_one_that_would_not_fit(cli):
+def test_a_dry_run_of_every_objective_and_of_one_that_would_not_fit(cli, capsys):
     pytest.importorskip("trl")
     Path("pairs.jsonl").write_text(json.dumps({"prompt": "Ready?", "chosen": " yes", "rejected": " no"}))
     stages = [
@@ -49,17 +50,21 @@ def test_a_dry_run_of_every_objective_and_of_one_that_would_not_fit(cli):
         {"streaming": True, "max_steps": 9},
         {"objective": "dpo", "data": "pairs.jsonl"},
     ]
-    stages += [{"max_length": "100m", "method": "abf"}]
+    stages += [{"max_length": "100m", "method": "abf"}, {"max_length": "100m", "streaming": True, "max_steps": 3}]
     Path("r.yaml").write_text(
         f"model: llama\ndata: texts\nmax_length: 2x\noutput_dir: out\nstages: {json.dumps(stages)}"
     )
-    recall, stream, dpo, huge = cli("train r.yaml --dry_run --json")["stages"]
-    assert recall["tokens"] > 1000 and stream["tokens"] is huge["seconds"] is None
+    with pytest.raises(SystemExit, match="3"):
+        main(["train", "r.yaml", "--dry_run", "--json"])
+    recall, stream, dpo, short, huge = json.loads(capsys.readouterr().out)["stages"]
+    assert recall["tokens"] > 1000 and stream["tokens"] is None
     assert (stream["steps"], dpo["steps"], dpo["tokens"]) == (9, 3, len("Ready? yes no") + 2)
-    assert stream["seconds"] > 0 and dpo["seconds"] > 0 and huge["memory_bytes"] > huge["device_bytes"]
-    assert "Nothing was trained" in cli(
-        "train --model llama --data texts --output_dir out --objective window --max_length 512 --method yarn --dry-run"
-    )
+    assert short["memory_bytes"] < huge["device_bytes"] < huge["memory_bytes"]  # only a stream may fill such a row
+    windows = "train --model llama --data texts --output_dir out --objective window --max_length 512 --method yarn"
+    assert "Nothing was trained" in cli(f"{windows} --dry-run")
+    (window,) = cli(f"{windows} --dry-run --json")["stages"]
+    assert (window["steps"], recall["steps"] > 0, huge["steps"]) == (0, True, 3)
+    assert all(stage["seconds"] > 0 and stage["memory_bytes"] > 0 for stage in (recall, stream, dpo, huge, window))
     assert "already in use" in cli("train r.yaml --dry-run --output_dir texts", fails=True)
 
 

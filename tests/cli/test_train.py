@@ -173,9 +173,10 @@ def test_a_recall_stage_heeds_any_learning_rate(cli):
     assert json.loads(Path("out/config.json").read_text())["history"]["runs"][0]["settings"]["learning_rate"] == 5e-5
 
 
-def test_a_run_that_will_not_fit_is_announced(cli, caplog):
-    cli(f"train --model llama --data texts --max_length 100000000 --method abf --eval_documents 0 {QUICK}")
-    assert "will not fit: a step of 100,000,000 tokens" in caplog.text
+def test_a_run_that_will_not_fit_is_announced(cli, caplog, monkeypatch):
+    monkeypatch.setattr("hf_longctx.training.recipe.forecast.memory_of", lambda _: 1000)
+    cli(f"train --model llama --data texts --eval_documents 0 {QUICK}")
+    assert "will not fit: its sft stage needs about" in caplog.text
 
 
 @pytest.mark.slow
