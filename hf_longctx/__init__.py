@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hf_longctx.training.edits.lora import add_lora
     from hf_longctx.training.engine.arguments import LongCtxTrainingArguments
     from hf_longctx.training.engine.trainer import LongCtxTrainer
+    from hf_longctx.training.hybrid.train import hybridize
     from hf_longctx.training.recall.train import train_recall
     from hf_longctx.training.windowing.choose import window_layers
 
@@ -44,6 +45,7 @@ __all__ = [
     "add_lora",
     "extend_context",
     "from_checkpoint",
+    "hybridize",
     "load_documents",
     "ops",
     "pack_dataset",
@@ -58,6 +60,7 @@ _ON_FIRST_USE = {
     "LongCtxTrainingArguments": "training.engine.arguments",
     "OpenText": "inference.open_text",
     "add_lora": "training.edits.lora",
+    "hybridize": "training.hybrid.train",
     "train_recall": "training.recall.train",
     "window_layers": "training.windowing.choose",
 }

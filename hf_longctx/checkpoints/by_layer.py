@@ -136,10 +136,7 @@ def weights_by_layer(model: nn.Module) -> Iterator[tuple[nn.Module | None, Weigh
 
 
 def merged_by_layer(adapted: PreTrainedModel) -> tuple[PreTrainedModel, Iterator[Weights]]:
-    """Take the LoRA off a model. Return the model, and its merged weights in float32, a layer at a time.
-
-    The model lets go of each layer's weights when the next are asked for.
-    """
+    """Take the LoRA off a model. Return the model, and its merged weights in float32, a layer at a time."""
     adapted = adapter.separate_weights(adapted)
     updates = {layer: _lora_layers(layer) for layer in layers_of(adapted).values()}
     inside = {update for found in updates.values() for update in found}
@@ -150,20 +147,28 @@ def merged_by_layer(adapted: PreTrainedModel) -> tuple[PreTrainedModel, Iterator
         if hasattr(module, "original_module"):  # it was trained in full, and peft has put the original back
             model.set_submodule(name, module.modules_to_save["default"])
 
-    def merge() -> Iterator[Weights]:
-        for layer, weights in weights_by_layer(model):
-            if layer is not None:
-                read_layer(layer)
-            for tensor in weights.values():
-                if tensor.is_floating_point() and tensor.itemsize < 4:  # or a small update would round away
-                    tensor.data = tensor.data.float()
-            for update in outside if layer is None else updates[layer]:
-                update.merge()
-            yield {name: tensor.detach() for name, tensor in weights.items()}
-            for tensor in weights.values():
-                tensor.data = _unread(tensor, tensor.dtype)
+    def merge(layer: nn.Module | None) -> None:
+        for update in outside if layer is None else updates[layer]:
+            update.merge()
 
-    return model, merge()
+    return model, changed_by_layer(model, merge)
+
+
+def changed_by_layer(model: nn.Module, change: Callable[[nn.Module | None], None]) -> Iterator[Weights]:
+    """Yield each layer's weights in float32, after `change` has had the layer. None stands for the other weights.
+
+    The model lets go of each layer's weights when the next are asked for.
+    """
+    for layer, weights in weights_by_layer(model):
+        if layer is not None:
+            read_layer(layer)
+        for tensor in weights.values():
+            if tensor.is_floating_point() and tensor.itemsize < 4:  # or a small update would round away
+                tensor.data = tensor.data.float()
+        change(layer)
+        yield {name: tensor.detach() for name, tensor in weights.items()}
+        for tensor in weights.values():
+            tensor.data = _unread(tensor, tensor.dtype)
 
 
 def _lora_layers(module: nn.Module) -> list[PreTrainedModel]:

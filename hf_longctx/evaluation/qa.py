@@ -1,14 +1,16 @@
 """Compares a tuned model with its original on the user's own questions, and gives one verdict."""
 
+import contextlib
 import gc
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Literal, TypedDict
 
 from hf_longctx.evaluation.intervals import ratio
 from hf_longctx.evaluation.quiz.items import Item
 from hf_longctx.evaluation.quiz.scoring import METRICS, Metric
-from hf_longctx.inference.baselines import STRATEGIES, Question
+from hf_longctx.inference.baselines import Question, answer_together
 from hf_longctx.inference.reader import LONGEST, DataNames, Reader, Report, UnreadError
 from hf_longctx.messages import progress
 
@@ -120,16 +122,17 @@ def _baseline_answers(reader: Reader, items: Sequence[Item], window: int, most: 
 
 
 def _answers(reader: Reader, items: Sequence[Item], strategy: str, window: int, most: int) -> list[str | None]:
-    answers: list[str | None] = []
-    with progress(items, f"{reader.name}, {strategy}", unit="question", leave=False) as asked:
-        for item in asked:
-            question = Question.as_generate_asks(item.context, item.question, most, reader.chat)
-            try:
-                text = STRATEGIES[strategy](reader, question, window).text.strip()
-            except UnreadError:
-                answers.append(None)
-            else:  # without a chat template, a model writes on past its answer
-                answers.append(text if reader.chat else text.partition("\n")[0])
+    by_text: dict[str, list[int]] = defaultdict(list)
+    for index, item in enumerate(items):
+        by_text[item.context].append(index)
+    answers: list[str | None] = [None] * len(items)
+    with progress(by_text.items(), f"{reader.name}, {strategy}", unit="text", leave=False) as texts:
+        for text, indices in texts:
+            asked = [Question.as_generate_asks(text, items[index].question, most, reader.chat) for index in indices]
+            with contextlib.suppress(UnreadError):
+                for index, answer in zip(indices, answer_together(reader, asked, strategy, window)):
+                    # Without a chat template, a model writes on past its answer.
+                    answers[index] = answer.strip() if reader.chat else answer.strip().partition("\n")[0]
     return answers
 
 

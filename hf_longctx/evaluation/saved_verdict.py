@@ -9,8 +9,10 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_longctx.checkpoints.any_model import revision_of
 from hf_longctx.checkpoints.load import from_checkpoint, read_config
+from hf_longctx.evaluation.judging import FIRST_LOOK
 from hf_longctx.evaluation.quiz.items import load_questions
 from hf_longctx.evaluation.quiz.texts import STAND_IN
+from hf_longctx.evaluation.reach import find_reach
 from hf_longctx.evaluation.reports.files import add_to_card
 from hf_longctx.evaluation.verdict import MOST_ROWS, VerdictReport, measure_verdict
 from hf_longctx.inference.losses import Document
@@ -28,12 +30,14 @@ def verdict_on(
     *,
     samples: int | None = None,
     questions: Sequence[str] = (),
+    finds_reach: bool = False,
     device: torch.device,
 ) -> VerdictReport | None:
     """Compare the model in `folder` with `source`, which it was made from. If that fails, log why and return None.
 
     `names` name the documents. If these do not fill one row, text that no built-in corpus holds takes their place.
-    `samples` is the most rows to read, and `questions` are the paths of the user's own.
+    `samples` is the most rows to read, and `questions` are the paths of the user's own. With `finds_reach`, if both
+    state the same length, `source` is measured at the length that it really reads.
     """
     config = as_trained(read_config(source)[1])
     lengths = config.context_length, read_config(str(folder))[1].context_length
@@ -56,6 +60,8 @@ def verdict_on(
     items, rows = [item for path in questions for item in load_questions(path)], samples or MOST_ROWS
     logger.info(f"Measuring the verdict on up to {rows} rows of {longest:,} tokens.")
     try:
+        if finds_reach and lengths[0] == longest:
+            lengths = find_reach(original(), text, longest, min(rows, FIRST_LOOK)), longest
         report = measure_verdict(
             original, final, text, lengths, questions=items, samples=rows, data=[*data, *questions]
         )

@@ -9,12 +9,13 @@ from typing import NotRequired
 
 from hf_longctx.evaluation import judging
 from hf_longctx.evaluation.intervals import Estimate
-from hf_longctx.evaluation.judging import Check, Judgement, Losses, Outcome, Paired
+from hf_longctx.evaluation.judging import Check, Judgement, Losses, Outcome, Paired, Standard
 from hf_longctx.evaluation.quiz.items import Item
 from hf_longctx.evaluation.quiz.rows import Marked, Row, put
 from hf_longctx.evaluation.quiz.texts import STAND_IN
 from hf_longctx.evaluation.recall import Recall, build_rows, summed_up
 from hf_longctx.evaluation.retrieval import check_grid
+from hf_longctx.evaluation.running import Running, measure_running
 from hf_longctx.inference.losses import Document
 from hf_longctx.inference.reader import DataNames, Reader, Report
 from hf_longctx.messages import logger, progress
@@ -41,6 +42,7 @@ class VerdictReport(Report):
     original: Side
     final: Side
     final_short: NotRequired[Recall]
+    running: NotRequired[dict[str, Running]]  # of the original and the final model, after a conversion
 
 
 @dataclass
@@ -61,13 +63,13 @@ class _Readings:
                 scores.append(Paired(number, asked.kind, 100 * asked.question.chance, *(r["score"] for r in results)))
         return scores
 
-    def judged(self) -> Judgement:
+    def judged(self, standard: Standard) -> Judgement:
         far = [
             Losses(number, statistics.fmean(original.sequel_losses), statistics.fmean(final.sequel_losses))
             for (number, row), original, final in zip(self.rows, self.original, self.long)
             if row.sequel
         ]
-        return judging.judge(self.paired(), self.short_losses, far)
+        return judging.judge(self.paired(), self.short_losses, far, standard)
 
 
 def measure_verdict(
@@ -90,6 +92,7 @@ def measure_verdict(
     check_grid(lengths, samples)
     (own, new), short_text = lengths, min(SHORT_TEXT, lengths[0] // 2)
     reader, found = original(), _Readings()
+    was_hybrid = _has_had(reader, "hybrid")
     planned = build_rows(reader, documents, questions, lengths, samples, seed)
     for count in [samples] if read_all else judging.looks(samples):
         numbers = range(len(found.short_losses), count)
@@ -109,17 +112,18 @@ def measure_verdict(
         found.short += short
         found.long += short if new == own else _put_all(reader, rows, new)
         found.short_losses += map(Losses, numbers, before, _mean_losses(reader, texts))
-        judgement = found.judged()
+        standard = judging.CONVERSION if _has_had(reader, "hybrid") and not was_hybrid else judging.EXTENSION
+        judgement = found.judged(standard)
         if judgement.outcome != "unclear" or not judgement.counted:
             break
 
     scores, losses = found.paired(), found.short_losses
     floors = summed_up(found.floor, 0)["kinds"]
-    return {
+    report: VerdictReport = {
         **reader.describe("verdict", data or (STAND_IN if documents is None else None), seed),
         "outcome": judgement.outcome,
         "worked": {"worked": True, "failed": False}.get(judgement.outcome),
-        "sentence": judging.sentence(judgement, own, new, count, _advice(reader)),
+        "sentence": judging.sentence(judgement, own, new, count, standard.subject, _advice(reader, standard)),
         "samples": count,
         "short_length": short_text,
         "counted": judgement.counted,
@@ -130,6 +134,12 @@ def measure_verdict(
         "final": _side(found.long, new, [loss.final for loss in losses]),
         "final_short": summed_up(found.short, own),
     }
+    if standard is judging.CONVERSION:
+        prompt = planned[0][0].text + planned[0][0].sequel
+        running = measure_running(reader.model, prompt)
+        del reader
+        report["running"] = {"original": measure_running(_load(original).model, prompt), "final": running}
+    return report
 
 
 def _load(load: Callable[[], Reader]) -> Reader:
@@ -150,8 +160,15 @@ def _side(marked: Sequence[Marked], length: int, short_losses: Sequence[float]) 
     return {**summed_up(marked, length), "short_perplexity": math.exp(statistics.fmean(short_losses))}
 
 
-def _advice(reader: Reader) -> str:
+def _has_had(reader: Reader, objective: str) -> bool:
+    """Whether a stage of this kind has trained the model."""
     runs = (getattr(reader.model.config, "history", None) or {}).get("runs", [])
-    if any(run["settings"].get("objective") == "recall" for run in runs):
+    return any(run["settings"].get("objective") == objective for run in runs)
+
+
+def _advice(reader: Reader, standard: Standard) -> str:
+    if standard is judging.CONVERSION:
+        return "try more steps, on text like yours, or keep more layers"
+    if _has_had(reader, "recall"):
         return "try a longer run of recall training, on text like yours, or a smaller max_length"
     return "try recall training (`train --objective recall`)"

@@ -11,7 +11,9 @@ from hf_longctx.cli import main
 from hf_longctx.evaluation import load_questions
 from hf_longctx.evaluation.qa import Item, measure_qa
 from hf_longctx.evaluation.quiz.scoring import METRICS
-from hf_longctx.inference.reader import UnreadError
+from hf_longctx.inference.baselines import Question, answer_together, read_whole, truncate
+from hf_longctx.inference.reader import Reader, UnreadError
+from tests.helpers import tiny, tokenizer
 
 FILLER = "Rain fell on the hills.\n" * 20
 ITEMS = [Item(f"row {n}", f"{FILLER}The code is {n}x.\n{FILLER}", "Which code?", ["no", f"{n}x"]) for n in range(100)]
@@ -91,6 +93,19 @@ def test_the_original_is_asked_once_about_a_text_that_fits(scripted):
     report = measure_qa(lambda: original, lambda: scripted(finding()), items, window=300, max_new_tokens=8)
     assert sum("7x" in prompt for prompt, _ in original.prompts) == 1
     assert [result["given"]["original, truncate"] for result in report["results"]] == ["unknown", "7x", "unknown"]
+
+
+def test_questions_on_one_text_get_the_answers_that_they_get_alone(scripted):
+    reader = Reader(tiny(), tokenizer(), chat=True)
+    questions = [Question.as_generate_asks(FILLER, asked, 6, chat=True) for asked in ("Who?", "When did it rain?")]
+    alone = [read_whole(reader, question).text for question in questions]
+    assert answer_together(reader, questions, "whole", 100) == alone and alone[0] != alone[1]
+
+    cut = scripted(finding(), chat=True)
+    answer_together(cut, questions, "truncate", 200)
+    truncate(cut, questions[1], 200)
+    (first, _), (second, size), (_, size_alone) = cut.prompts
+    assert size == size_alone == 200 and first.partition("Who?")[0] == second.partition("When did")[0]
 
 
 def test_the_metrics_and_the_short_prompts(scripted):

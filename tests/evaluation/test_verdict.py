@@ -9,6 +9,8 @@ import pytest
 from hf_longctx.evaluation import measure_verdict
 from hf_longctx.evaluation.intervals import ratio
 from hf_longctx.evaluation.judging import Losses, Paired, judge, looks
+from hf_longctx.evaluation.reach import find_reach
+from hf_longctx.evaluation.reports.tables import verdict_table
 from hf_longctx.evaluation.verdict import MOST_ROWS
 from tests.evaluation.solver import Solver
 from tests.evaluation.test_recall import DOCUMENTS, ITEMS
@@ -31,6 +33,16 @@ def test_the_outcome_follows_recall_and_perplexity(final, outcome, words):
     report = verdict(Solver(5000), Solver(**final))
     assert (report["outcome"], report["worked"]) == (outcome, outcome == "worked") and words in report["sentence"]
     assert report["samples"] == 4  # it was clear at the first look
+
+
+@pytest.mark.parametrize(("sees", "reach"), [(2100, 2100), (4200, 4200), (8400, 8400), (1, 8400)])
+def test_a_model_reads_as_far_as_it_keeps_its_recall(sees, reach):
+    """One that can do no task has nothing to lose at any length."""
+    assert find_reach(Solver(sees), DOCUMENTS, 8400, samples=4) == reach
+
+
+def test_one_length_is_named_once():
+    assert verdict(Solver(), Solver(1), lengths=(5000, 5000))["sentence"].count("at 5,000 tokens") == 1
 
 
 def test_guessing_the_next_word_is_no_recall():
@@ -95,3 +107,15 @@ def test_in_simulation_half_is_seldom_called_worked_and_equal_seldom_failed():
     half, equal = (Counter(simulated(kept, rng) for _ in range(200)) for kept in (0.5, 1))
     assert half["worked"] <= 10 and equal["failed"] <= 10
     assert half["failed"] >= 150  # and it is not always unclear
+
+
+@pytest.mark.parametrize(("loss", "outcome"), [(1.1, "worked"), (1.2, "failed")])
+def test_a_conversion_has_its_own_limits_and_tells_the_cache(loss, outcome):
+    original, final = Solver(), Solver(loss=loss)
+    final.model.config.update({"sliding_window": 101, "window_layers": [0]})
+    final.model.config.history = {"runs": [{"settings": {"objective": "hybrid"}}]}
+    report = verdict(original, final, lengths=(5000, 5000))
+    assert report["outcome"] == outcome and f"The conversion {outcome}" in report["sentence"]
+    before, after = report["running"]["original"], report["running"]["final"]
+    assert after["cache_bytes"] / before["cache_bytes"] == pytest.approx((5000 + 100) / (2 * 5000))
+    assert verdict_table([report]).rows[-2][0] == "reading, tokens a second" and after["answering"] > 0

@@ -42,7 +42,8 @@ def test_the_default_text_is_none_that_a_recipe_trains_on(cli, book):
 
 
 def test_a_failed_verdict_keeps_the_model_and_exits_with_3(cli, book, no_plots, capsys, monkeypatch):
-    monkeypatch.setattr(judging, "MOST_RISE", -0.5)  # no model halves its perplexity
+    rise = judging._rise
+    monkeypatch.setattr(judging, "_rise", lambda losses, _: rise(losses, -0.5))  # no model halves its perplexity
     for command in ("extend llama out --max-length 640 --verdict", "eval verdict llama out"):
         with pytest.raises(SystemExit, match="3"):
             main([*command.split(), "--data", "book.txt", "--samples", "3"])
@@ -141,3 +142,11 @@ def test_the_notice_on_an_untrained_extension_comes_once(caplog):
     for _ in range(2):
         lc.extend_context(tiny(), 128)
     assert caplog.text.count("may lose much of its recall") == 1
+
+
+def test_recall_training_within_the_stated_length_is_judged_from_the_original_s_reach(cli, book, no_plots, monkeypatch):
+    monkeypatch.setattr("hf_longctx.evaluation.saved_verdict.find_reach", lambda reader, text, stated, rows: 448)
+    line = "train --model llama --objective recall --data book.txt --max_steps 1 --verdict_rows 1 --use_cpu"
+    verdict = cli(f"{line} --output_dir out --json")["verdict"]
+    assert (verdict["original"]["length"], verdict["final"]["length"]) == (448, 512)
+    assert lc.from_checkpoint("out").config.extension is None

@@ -8,7 +8,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from transformers import AutoModelForCausalLM, LlamaTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
 from hf_longctx import InputError
 from hf_longctx.checkpoints.exporting.gguf import export_gguf
@@ -78,6 +78,30 @@ def test_what_is_refused_for_mlx_is_another_model_there(family, method, cause, m
         rewrite(model, tmp_path / "plain", stock=True, server="mlx")
     rewrite(model, tmp_path / "plain", stock=True)
     assert compare_served(reference_of(model), Server(mlx, str(tmp_path / "plain")))["cause"] == cause
+
+
+@pytest.mark.parametrize(("family", "flags"), [("llama", ""), ("qwen3", "--full_layers 3"), ("llama", "--window 16")])
+def test_a_converted_decoder_gives_our_probabilities(family, flags, mlx, cli, tmp_path):
+    """llama.cpp misreads the windows and the Qwen3.5, so they are refused for it."""
+    save_small(family, tmp_path / "source", num_hidden_layers=4)
+    if family == "qwen3":  # with Qwen's own vocabulary
+        save_small("qwen2", tmp_path / "qwen2")
+        save_small(family, tmp_path / "source", num_hidden_layers=4, head_dim=32, vocab_size=151936)
+        AutoTokenizer.from_pretrained(tmp_path / "qwen2").save_pretrained(tmp_path / "source")
+    line = "train --model source --objective hybrid --data texts --eval_documents 0 --max_steps 2 --output_dir out"
+    cli(f"{line} {flags}")
+    cli("export out plain --for mlx")
+    reference = reference_of("out")
+    reports = [compare_served(reference, Server(mlx, str(tmp_path / "plain")))]
+    export = f"export out model.gguf --converter {CONVERTER} --outtype f32"
+    if flags:
+        assert "would not run this model" in cli(export, fails=True)
+    else:
+        cli(export)
+        with llama_server(tmp_path / "model.gguf", EXTENDED) as url:
+            reports.append(compare_served(reference, Server(url)))
+    for report in reports:
+        assert report["same"] and report["distance"] < SAME, json.dumps(report)
 
 
 def test_pythia_runs_in_mlx_and_is_refused_for_llama_cpp(mlx, tmp_path):

@@ -178,7 +178,7 @@ def test_export():
     close(logits(lc.to_stock(model), ids), logits(model, ids))
     unextended = windowed(lc.from_checkpoint(stock("qwen3", max_position_embeddings=LENGTH)), sinks=0)[0]
     close(logits(lc.to_stock(unextended), ids), logits(unextended, ids))
-    llama = lc.extend_context(lc.from_checkpoint(stock("llama")), LENGTH)
+    llama = lc.extend_context(lc.from_checkpoint(stock("llama")), LENGTH)  # Ministral lacks its biases
     cases = [(qwen(), 0, True, "window_rope"), (qwen(), 3, False, "sink_tokens=3"), (llama, 0, False, "sliding_window")]
     for model, sinks, original_rope, feature in cases:
         set_windows(model.config, [1], window_fields(model.config, None, sinks, original_rope))

@@ -54,6 +54,12 @@ def fold_multipliers_for_mlx(model: PreTrainedModel) -> None:
     config.attention_in_multiplier = config.key_multiplier = 1.0
 
 
+def name_as_mistral(config: Fields) -> None:
+    """Edit a config.json, so that a Ministral has the names that servers know. `layer_types` still tells it apart."""
+    if config["model_type"] == "ministral":
+        config.update(model_type="mistral", architectures=["MistralForCausalLM"])
+
+
 def name_for_mlx(config: Fields) -> None:
     """Edit a config.json, so that it describes a multimodal model of which only the text model is stored."""
     if name := _MLX_NAMES.get(config["model_type"]):

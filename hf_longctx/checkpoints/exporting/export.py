@@ -13,6 +13,7 @@ from hf_longctx.checkpoints.exporting.older_readers import with_older_names
 from hf_longctx.checkpoints.families import FAMILIES
 from hf_longctx.checkpoints.families.experts import routed_layers
 from hf_longctx.checkpoints.families.family import Family, Fields
+from hf_longctx.checkpoints.families.mistral import MINISTRAL
 from hf_longctx.checkpoints.load import weights_of
 from hf_longctx.checkpoints.stock import with_weights
 from hf_longctx.layers.block import FEED_FORWARDS, MIXERS
@@ -26,7 +27,7 @@ from hf_longctx.models.stock.config import plain_config
 _BOOKKEEPING = {"extension", "source_family", "history", "format_version"}
 _BOOKKEEPING |= {field.name for field in dataclasses.fields(PreTrainedConfig)}
 _ONLY_WITH_ATTENTION = {"max_position_embeddings", "use_rope", "attention_scale", "sliding_window", "sink_tokens"}
-_WINDOWS_IN_STOCK = "Only Qwen has windows in some of its layers, and those have neither sinks nor a RoPE of their own."
+_WINDOWS_IN_STOCK = "Stock windows have neither sinks nor a RoPE of their own. A hybrid stage trains such windows."
 
 
 def to_stock(model: CausalLM, *, copy: bool = True) -> PreTrainedModel:
@@ -69,6 +70,8 @@ def stock_config(ours: BackboneConfig) -> tuple[Family, PreTrainedConfig]:
         candidates = [FAMILIES[ours.source_family]]
     else:
         candidates = [family for family in FAMILIES.values() if isinstance(ours, family.config_class)]
+    if ours.window_layers is not None and ours.source_family in ("llama", "mistral"):
+        candidates.append(MINISTRAL)
     misfits = []
     for family in candidates:
         try:

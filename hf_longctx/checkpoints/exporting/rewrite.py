@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_longctx.checkpoints.adapters.adapter import bases_of
 from hf_longctx.checkpoints.exporting.equal_forms import (
     fold_multipliers_for_mlx,
+    name_as_mistral,
     name_for_mlx,
     repeat_scaling_for_llama_cpp,
     untie_for_llama_cpp,
@@ -79,6 +80,8 @@ def rewrite(
         if server in _EDITS_OF_WEIGHTS:
             _EDITS_OF_WEIGHTS[server](result)
         save(result, vocabulary, folder, length or 0)
+        if stock:
+            edit_config(folder / "config.json", name_as_mistral)
         if server in _EDITS_OF_CONFIG:
             edit_config(folder / "config.json", _EDITS_OF_CONFIG[server])
         if server and vocabulary:

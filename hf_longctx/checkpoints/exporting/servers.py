@@ -50,6 +50,7 @@ _ABSENT = {"no such family"}
 _APPLIED: dict[str, tuple[set[str] | None, ...]] = {
     "llama": (_SCALED | {"llama3"}, _ALL, _MOST, _MOST),
     "mistral": (_SCALED | {"llama3"}, _ALL | _WINDOW, _MOST, _MOST),
+    "ministral": (_SCALED | {"llama3"}, _ALL | _WINDOW, _MOST, _MOST | _WINDOW),
     "mixtral": (_SCALED | {"llama3"}, _ALL | _WINDOW, _BASE, _BASE),
     "qwen2": (_SCALED, _ALL | _WINDOW, _MOST, _MOST),
     "qwen3": (_SCALED, _ALL, _MOST, _MOST),
@@ -138,7 +139,12 @@ def _fault(server: str, config: BackboneConfig) -> str | None:
         return f"does not know {family}"
     missing = (_rope_needs(config) | _shape_needs(config)) - applied
     phrases = [phrase for feature, phrase in _FEATURES.items() if feature in missing]
-    return f"does not apply {' or '.join(phrases)} in {family}" if phrases else None
+    if phrases:
+        return f"does not apply {' or '.join(phrases)} in {family}"
+    # A small converted Qwen3 was 0.2 nats away there, and right in MLX. The cause is not known.
+    if (server, family) == ("llama.cpp", "qwen3_5_text") and config.rope.get("partial_rotary_factor", 1) == 1:
+        return f"gives other probabilities for a {family} that rotates whole heads, as a converted Qwen3 does"
+    return None
 
 
 def _needs_of(method: str, config: BackboneConfig) -> set[str]:

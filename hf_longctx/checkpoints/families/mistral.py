@@ -14,3 +14,5 @@ def _read(theirs: PreTrainedConfig) -> Fields:
 
 _FIELDS = llama.FIELDS | same("rope_parameters", "head_dim", "sliding_window")
 MISTRAL = Family("mistral", LongCtxConfig, _FIELDS, llama.RENAMES, _read)
+# The form of a Llama or a Mistral with windows in some layers. It is only written: its checkpoints stay their class.
+MINISTRAL = Family("ministral", LongCtxConfig, _FIELDS, llama.RENAMES, _read, qwen.write_layer_types)

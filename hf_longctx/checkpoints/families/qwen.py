@@ -24,14 +24,18 @@ def _read_qwen3(theirs: PreTrainedConfig) -> Fields:
     return llama.read_rope(theirs) | read_windows(theirs) | {"qk_norm": True, "head_dim": theirs.head_dim}
 
 
+def write_layer_types(ours: LongCtxConfig) -> Fields:
+    windows = map(ours.window_of, range(ours.num_hidden_layers))
+    return {"layer_types": ["sliding_attention" if window else "full_attention" for window in windows]}
+
+
 def _write(ours: LongCtxConfig) -> Fields:
     windowed = [ours.attention_pattern(i).window is not None for i in range(ours.num_hidden_layers)]
-    return {
+    return write_layer_types(ours) | {
         "head_dim": ours.head_dim,
         "use_sliding_window": any(windowed),
         "sliding_window": ours.sliding_window,
         "max_window_layers": windowed.index(True) if any(windowed) else len(windowed),
-        "layer_types": ["sliding_attention" if has_window else "full_attention" for has_window in windowed],
     }
 
 

@@ -20,6 +20,7 @@ _NONE = "–"
 _REASONS = UNREAD | {"no_jieba": "Chinese, and jieba is not installed"}
 _RECALL_NOTE = "Scores are percentages. The floor is the score without the sources. Intervals are 95%."
 _CHECKS = {"kept": ("short", "long"), "kept of your own": ("own_short", "own_long")}  # a row of the verdict's table
+_RUNNING = ("cache", "reading", "answering")  # how its last rows begin
 
 Column = tuple[str, dict[str, str]]  # its name, and its cells by the labels of their rows
 Numbers = dict[str, float | None]
@@ -108,20 +109,21 @@ def verdict_table(reports: Sequence[VerdictReport]) -> Table:
         if name := _original_name(reports, number):
             columns += _floor_column(report, "floor") if number == 0 else []
             columns.append((name, _verdict_cells(original, {}) | {short_label: f"{original['short_perplexity']:,.2f}"}))
+            columns[-1][1].update(_running_cells(report, "original"))
         kept = [
             {label: in_percent(checks[n[far]]) for label, n in _CHECKS.items() if n[far] in checks} for far in (0, 1)
         ]
         if len(reports) == 1 and (short := report.get("final_short")) and short["length"] != final["length"]:
             columns.append((f"{report['name']} at {short['length']:,}", _verdict_cells(short, kept[0])))
         cells = _verdict_cells(final, kept[1]) | {short_label: f"{final['short_perplexity']:,.2f}"}
-        columns.append((_final_name(report), cells))
+        columns.append((_final_name(report), cells | _running_cells(report, "final")))
         if others := [kind for kind in final["kinds"] if kind not in report["counted"]]:
             notes.append(f"Not counted for {report['name']}, since the original cannot do them: {', '.join(others)}.")
     numbers = _recall_numbers([final]) | {
         f"{name}_change" if "perplexity" in name else f"kept_{name}": check["value"] for name, check in checks.items()
     }
     table = _joined("Verdict", "", columns, notes + (_sentences(reports) if len(reports) > 1 else []), numbers)
-    table.rows.sort(key=lambda row: (row[0].startswith("perplexity"), row[0] in _CHECKS))
+    table.rows.sort(key=lambda row: (row[0].startswith(_RUNNING), row[0].startswith("perplexity"), row[0] in _CHECKS))
     return table
 
 
@@ -144,6 +146,17 @@ def _floor_column(report: RecallReport | VerdictReport, name: str) -> list[Colum
 def _verdict_cells(row: Recall, kept: dict[str, str]) -> dict[str, str]:
     scores = {kind: "not read" if s["score"] is None else f"{s['score']:.0f}" for kind, s in row["kinds"].items()}
     return scores | kept | _last_cell(row)
+
+
+def _running_cells(report: VerdictReport, side: str) -> dict[str, str]:
+    if "running" not in report:
+        return {}
+    running, length = report["running"][side], report["final"]["length"]
+    return {
+        f"cache at {length:,} tokens, MB": f"{running['cache_bytes'] / 1e6:,.1f}",
+        "reading, tokens a second": f"{running['reading']:,.0f}",
+        "answering, tokens a second": f"{running['answering']:,.1f}",
+    }
 
 
 def longbench_table(reports: Sequence[LongBenchReport]) -> Table:

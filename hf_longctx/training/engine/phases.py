@@ -123,11 +123,15 @@ class PhaseRunner:
                 self.edit = phase.edit
         collate = OpaqueCollator(phase.collate or list) if phase.loss else phase.collate
         data = phase.data, phase.eval_data, self.tokenizer
-        return LongCtxTrainer(self.model, args, collate, *data, callbacks=list(self.callbacks), loss=phase.loss)
+        with _quantisation_hidden(self.model) if self._holds_edit() else contextlib.nullcontext():
+            return LongCtxTrainer(self.model, args, collate, *data, callbacks=list(self.callbacks), loss=phase.loss)
+
+    def _holds_edit(self) -> bool:
+        """Whether the model has an edit other than peft's, the only one that `Trainer` knows."""
+        return self.edit is not None and not Decoder(self.model).has_adapter
 
     def _train(self, trainer: LongCtxTrainer, phase: Phase) -> None:
-        holds_edit = self.edit is not None and not Decoder(self.model).has_adapter  # peft saves only its own weights
-        with _frozen_weights_unsaved(self.model) if holds_edit else contextlib.nullcontext():
+        with _frozen_weights_unsaved(self.model) if self._holds_edit() else contextlib.nullcontext():
             metrics = trainer.train(resume_from_checkpoint=self.resume).metrics
         state = trainer.state
         if trainer.args.enable_jit_checkpoint and state.global_step < state.max_steps:
@@ -140,14 +144,27 @@ class PhaseRunner:
 
 
 @contextlib.contextmanager
-def _frozen_weights_unsaved(model: PreTrainedModel) -> Iterator[None]:
-    usual = model._keys_to_ignore_on_save
-    frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
-    model._keys_to_ignore_on_save = frozen
+def _quantisation_hidden(model: PreTrainedModel) -> Iterator[None]:
+    """`Trainer` takes a quantised model without a peft adapter to have nothing to train, and refuses it."""
+    is_quantised = vars(model).pop("is_quantized", False)
     try:
         yield
     finally:
-        model._keys_to_ignore_on_save = usual
+        if is_quantised:
+            model.is_quantized = True
+
+
+@contextlib.contextmanager
+def _frozen_weights_unsaved(model: PreTrainedModel) -> Iterator[None]:
+    """Let checkpoints hold only the edit's weights, under the names that they have here."""
+    usual = model._keys_to_ignore_on_save, getattr(model, "_weight_conversions", None)
+    frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    frozen |= {name for name in model.state_dict() if ".weight." in name}  # the scales of quantised ones
+    model._keys_to_ignore_on_save, model._weight_conversions = frozen, []
+    try:
+        yield
+    finally:
+        model._keys_to_ignore_on_save, model._weight_conversions = usual
 
 
 def train_in_memory(

@@ -1,19 +1,17 @@
-"""Lists the RoPEs that recall training chooses from. They all have one method, which the family's servers apply."""
+"""Lists the RoPEs that recall training chooses from. Each is one that the family's servers apply."""
 
 from typing import Any
 
 from hf_longctx.checkpoints.exporting.servers import FIXED_METHODS, served_methods
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.extension import as_trained
-
-Extension = dict[str, Any]  # the arguments of `extend_context`
+from hf_longctx.models.extension import Extension, as_trained
 
 SHORTEST_TEACHER = 32
 # A pair that turns fewer times than the first number in the trained length is slowed in full, and one that turns more
 # often than the second stays as it is. The usual ramps slow too few pairs, which then disagree about a far distance.
-_RAMPS = ((4.0, 32.0), (2.0, 16.0), (8.0, 64.0), (2.0, 64.0))
-_BASE_POWERS = (2.0, 2.8, 3.6)  # of the factor of extension. The middle one gives ABF's published base.
+_RAMPS = ((4.0, 32.0), (2.0, 16.0), (8.0, 64.0))
+_BASE_POWERS = (1.3, 2.0, 2.8)  # of the factor of extension: from a little above NTK's base to ABF's published one
 
 
 def recall_extensions(
@@ -32,10 +30,10 @@ def recall_extensions(
         return [{"max_length": max_length, "method": method, **(params or {})}]
     if params:
         raise InputError("method_params needs a method.")
-    if max_length == length and teacher.extension:
-        return []
+    if max_length <= length < config.context_length:
+        raise InputError(f"This model has an untrained extension. Give a max_length above its own {length:,} tokens.")
     if max_length <= length:
-        raise InputError(f"Recall training needs a max_length above the model's {length:,} tokens.")
+        return []
     return [{"max_length": max_length} | choice for choice in _choices(teacher, max_length / length)]
 
 
@@ -43,9 +41,9 @@ def _choices(teacher: BackboneConfig, factor: float) -> list[Extension]:
     rope = teacher.rope
     if rope["rope_type"] in FIXED_METHODS:  # it is scaled already, so it goes further the same way
         return [{"method": rope["rope_type"]}]
-    method = "abf" if teacher.extension else served_methods(teacher)[0]  # such a teacher has a larger base
-    if method == "llama3":
-        return [{"method": method, "low_freq_factor": low, "high_freq_factor": high} for low, high in _RAMPS]
-    if method == "abf":
-        return [{"method": method, "rope_theta": rope["rope_theta"] * factor**power} for power in _BASE_POWERS]
-    return [{"method": method}]  # llama.cpp reads no other ramp of YaRN than the usual one
+    served = ["abf"] if teacher.extension else served_methods(teacher)  # such a teacher has a larger base
+    if "llama3" in served:
+        return [{"method": "llama3", "low_freq_factor": low, "high_freq_factor": high} for low, high in _RAMPS]
+    # llama.cpp reads no other ramp of YaRN than the usual one, so a larger base may do better.
+    bases = [{"method": "abf", "rope_theta": rope["rope_theta"] * factor**power} for power in _BASE_POWERS]
+    return [choice for choice in [{"method": "yarn"}, *bases] if choice["method"] in served] or [{"method": served[0]}]

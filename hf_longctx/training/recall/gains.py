@@ -4,60 +4,62 @@ These are few numbers, so a few hundred short rows settle them. Whole matrices w
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from hf_longctx.layers.mixers.attention import Attention
-from hf_longctx.layers.norm import Norm
+from hf_longctx.checkpoints.by_layer import Weights, changed_by_layer
+from hf_longctx.ops.tensors import widen
 from hf_longctx.training.edits.edit import Edit
+from hf_longctx.training.recall.sites import Output, Site, find_sites, first_of, is_norm, with_first
 
 # Adam moves each parameter by about the learning rate. A head has many features, whose noise adds up.
 _FEATURE_SPEED = 0.5
 
 
-class LayerGains(nn.Module):
-    """One attention layer's gains, as logarithms."""
+class Gains(nn.Module):
+    """The gains of one site, as logarithms: one for each head, and one for each of its features."""
 
-    def __init__(self, layer: Attention, start: Tensor) -> None:
-        """`start`, (d,), is the gain on each query's features to begin with."""
+    wanted: Tensor
+
+    def __init__(self, site: Site) -> None:
         super().__init__()
-        device = layer.o_proj.weight.device
-        heads = layer.query_heads if layer.q_norm is None else 1  # all heads share the weight of a norm
-        self.sharpness = nn.Parameter(torch.zeros(heads, 1, device=device))
-        self.query_features = nn.Parameter((start.log() / _FEATURE_SPEED).repeat(heads, 1).to(device))
-        self.loudness = nn.Parameter(torch.zeros(layer.query_heads, 1, device=device))
-        self.output_features = nn.Parameter(torch.zeros(layer.query_heads, layer.head_dim, device=device))
+        features = site.wanted.numel()
+        size = math.gcd(features, site.head_size)
+        self.on_queries = site.on_queries
+        self.register_buffer("wanted", site.wanted, persistent=False)
+        self.of_heads = nn.Parameter(torch.zeros(features // size, 1))
+        self.of_features = nn.Parameter(torch.zeros(features // size, size))
 
-    def on_queries(self, layer: Attention) -> Tensor:
-        """The gain on each output of `_last_on_queries(layer)`. It is 1 on those that are no queries."""
-        logs = self.sharpness + _FEATURE_SPEED * self.query_features  # (heads, d)
-        if layer.q_norm is not None:
-            return logs.flatten().exp()
-        if layer.conv1d is not None:  # the keys and the values follow
-            return F.pad(logs.flatten(), (0, 2 * layer.key_heads * layer.head_dim)).exp()
-        return F.pad(logs, (0, layer.head_dim if layer.gated else 0)).flatten().exp()
-
-    def on_outputs(self) -> Tensor:
-        """The gain on each input of the output projection."""
-        return (self.loudness + _FEATURE_SPEED * self.output_features).flatten().exp()
+    def forward(self) -> Tensor:
+        logarithms = (self.of_heads + _FEATURE_SPEED * self.of_features).view(self.wanted.shape)
+        return (logarithms * self.wanted.to(logarithms.device)).exp()
 
 
 class HeadGains(Edit):
-    """Gives every attention layer its `LayerGains`. They fold into the layer's own weights."""
+    """Gives the `Gains` to the modules at each attention layer's sites. They fold into those modules' weights."""
 
-    def __init__(self, start: Tensor) -> None:
-        self.start = start
+    def __init__(self) -> None:
         self.is_on = True
+        self.sites: list[Site] = []
         self.hooks: list[RemovableHandle] = []
 
     def attach(self, model: PreTrainedModel) -> PreTrainedModel:
-        self.hooks = [hook for layer in attention_layers(model).values() for hook in self._attach_to(layer)]
+        self.sites = self.sites or find_sites(model)
+        self.hooks = [self._attach_to(model.get_submodule(site.name), site) for site in self.sites]
         return model
+
+    @torch.no_grad()
+    def sharpen(self, edited: PreTrainedModel, gain: float) -> None:
+        """Give all heads this gain on their queries."""
+        for gains in self._gains_in(edited).values():
+            if gains.on_queries:
+                gains.of_heads.fill_(math.log(gain))
 
     @contextlib.contextmanager
     def disabled(self, edited: PreTrainedModel) -> Iterator[None]:
@@ -67,58 +69,64 @@ class HeadGains(Edit):
         finally:
             self.is_on = True
 
-    @torch.no_grad()
     def merge(self, edited: PreTrainedModel) -> PreTrainedModel:
-        for layer in attention_layers(edited).values():
-            gains = _gains_of(layer)
-            _amplify(_last_on_queries(layer), gains.on_queries(layer))
-            layer.o_proj.weight.mul_(gains.on_outputs())
+        for module, gains in self._gains_in(edited).items():
+            _fold(gains, module)
         return self.remove(edited)
+
+    def merge_by_layer(self, edited: PreTrainedModel) -> tuple[PreTrainedModel, Iterator[Weights]]:
+        found, model = self._gains_in(edited), self.remove(edited)
+
+        def fold_into(layer: nn.Module | None) -> None:
+            for module in found.keys() & (layer.modules() if layer else ()):
+                _fold(found[module], module)
+
+        return model, changed_by_layer(model, fold_into)
 
     def remove(self, edited: PreTrainedModel) -> PreTrainedModel:
         for hook in self.hooks:
             hook.remove()
-        for layer in attention_layers(edited).values():
-            delattr(layer, "gains")
+        for module in self._gains_in(edited):
+            del module.gains
         return edited
 
-    def _attach_to(self, layer: Attention) -> list[RemovableHandle]:
-        gains = LayerGains(layer, self.start)
-        layer.add_module("gains", gains)
+    def _gains_in(self, edited: PreTrainedModel) -> dict[nn.Module, Gains]:
+        return {edited.get_submodule(site.name): edited.get_submodule(f"{site.name}.gains") for site in self.sites}
 
-        def scale_queries(_: nn.Module, __: object, output: Tensor | tuple[Tensor, Tensor]) -> object:
-            if not self.is_on:
-                return output
-            if isinstance(output, Tensor):
-                return output * gains.on_queries(layer).to(output.dtype)
-            return output[0] * gains.on_queries(layer).to(output[0].dtype), output[1]
+    def _attach_to(self, module: nn.Module, site: Site) -> RemovableHandle:
+        gains = Gains(site).to(module.get_parameter("weight").device)
+        module.add_module("gains", gains)
 
-        def scale_outputs(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            return inputs[0] * gains.on_outputs().to(inputs[0].dtype) if self.is_on else inputs[0]
+        def scaled(x: Tensor) -> Tensor:
+            return x * gains().to(x.dtype) if self.is_on else x
 
-        on_queries = _last_on_queries(layer).register_forward_hook(scale_queries)
-        return [on_queries, layer.o_proj.register_forward_pre_hook(scale_outputs)]
+        def scale_queries(_: nn.Module, __: object, output: Output) -> Output:
+            return with_first(output, scaled(first_of(output)))
 
-
-def attention_layers(model: PreTrainedModel) -> dict[int, Attention]:
-    return {module.layer_idx: module for module in model.modules() if isinstance(module, Attention)}
+        if site.on_queries:
+            return module.register_forward_hook(scale_queries)
+        return module.register_forward_pre_hook(lambda _, inputs: scaled(inputs[0]))
 
 
-def _gains_of(layer: Attention) -> LayerGains:
-    gains = layer.get_submodule("gains")
-    assert isinstance(gains, LayerGains)
-    return gains
-
-
-def _last_on_queries(layer: Attention) -> nn.Module:
-    """The last module that the queries pass before RoPE. Only there does a gain fold into the weights."""
-    return layer.q_norm or layer.conv1d or layer.q_proj
-
-
-def _amplify(module: nn.Module, gains: Tensor) -> None:
-    """Change the module's weights so that its outputs are multiplied by `gains`."""
-    if isinstance(module, Norm):
-        module.amplify(gains)
+@torch.no_grad()
+def _fold(gains: Gains, module: nn.Module) -> None:
+    """Change the module's weights so that it computes without the gains what it does with them."""
+    factors, weight = gains(), module.get_parameter("weight")
+    if not gains.on_queries:
+        weight.mul_(factors)
         return
-    for parameter in module.parameters():  # the outputs lie along the first axis of a weight and of a bias
-        parameter.movedim(0, -1).mul_(gains)
+    if is_norm(module):
+        offset = _offset_of(module)
+        weight.copy_((widen(weight) + offset) * factors - offset)
+    else:  # the outputs lie along the first axis
+        weight.movedim(0, -1).mul_(factors)
+    if isinstance(bias := getattr(module, "bias", None), Tensor):
+        bias.mul_(factors)
+
+
+def _offset_of(norm: nn.Module) -> int:
+    """1 for a norm that scales by 1 + weight, as Gemma's does, and otherwise 0."""
+    weight = norm.get_parameter("weight")
+    zeros = {name: torch.zeros_like(parameter) for name, parameter in norm.named_parameters(recurse=False)}
+    x = torch.arange(weight.numel()).to(weight).view(1, 1, *weight.shape)
+    return int(first_of(functional_call(norm, zeros, x)).any())

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_longctx.models.decoder import Decoder, evaluating
+from hf_longctx.models.decoder import Decoder, evaluating, input_device
 from hf_longctx.models.extension import Fields, fields_set
-from hf_longctx.ops.internals import cpu_has_bfloat16
 from hf_longctx.training.recall.gains import HeadGains
 from hf_longctx.training.recall.practice import Row
-from hf_longctx.training.recall.reading import Stored, read_spread
+from hf_longctx.training.recall.reading import NOTHING_STORED, Stored, read_spread
 
 # On short text the student could equal the teacher, and so it is held hardest there.
-WEIGHTS = {"answers": 1.0, "far_text": 2.0, "short_text": 32.0}
+WEIGHTS = {"answers": 1.0, "far_text": 8.0, "short_text": 24.0}
 
 
 @dataclass
@@ -25,20 +24,24 @@ class RecallLoss:
 
     gains: HeadGains
     original: Fields  # of the teacher's config
-    stored: Stored
+    stored: Stored = NOTHING_STORED
+    in_bfloat16: bool = False  # whether a CPU multiplies in that type
 
     def __call__(self, model: PreTrainedModel, rows: Sequence[Row]) -> dict[str, Tensor]:
         return self.against(model, rows, [self.taught(model, row) for row in rows])
 
+    def products(self) -> AbstractContextManager[object]:
+        return torch.autocast("cpu") if self.in_bfloat16 else nullcontext()
+
     def taught(self, model: PreTrainedModel, row: Row) -> Tensor:
         """The teacher's last hidden states at the row's held places."""
-        ids, as_original = torch.tensor([row.ids], device=model.device), fields_set(model.config, self.original)
-        with evaluating(model), self.gains.disabled(model), as_original, _quick_products(model):
-            return Decoder(model).backbone(ids, use_cache=False).last_hidden_state[0, row.held]
+        ids, as_original = torch.tensor([row.ids], device=input_device(model)), fields_set(model.config, self.original)
+        with evaluating(model), self.gains.disabled(model), as_original, self.products():
+            return Decoder(model).hidden({"input_ids": ids})[0, row.held]
 
     def against(self, model: PreTrainedModel, rows: Sequence[Row], taught: Sequence[Tensor]) -> dict[str, Tensor]:
         """The mean loss of the rows, and the mean of each part among the rows that have it."""
-        with _quick_products(model):
+        with self.products():
             parts = [self._parts(model, row, states) for row, states in zip(rows, taught)]
         found = {name: [own[name] for own in parts if name in own] for name in WEIGHTS}
         total = torch.stack([WEIGHTS[name] * loss for name, losses in found.items() for loss in losses]).sum()
@@ -54,8 +57,3 @@ class RecallLoss:
             return {"far_text": divergence}
         answers = torch.tensor([row.ids[place + 1] for place in row.answering], device=hidden.device)
         return {"far_text": divergence, "answers": -decoder.logprobs(hidden[row.answering], answers).mean()}
-
-
-def _quick_products(model: PreTrainedModel) -> AbstractContextManager[object]:
-    """Multiply in bfloat16 on a CPU that has instructions for it, which halves a step's time."""
-    return torch.autocast("cpu") if model.device.type == "cpu" and cpu_has_bfloat16() else nullcontext()

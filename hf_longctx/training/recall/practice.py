@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 
 from hf_longctx.data.encode import Encoder
 from hf_longctx.training.recall.facts import Fact, FactMaker, Pair
-from hf_longctx.training.recall.questions import FRAMES, gap_question, mined_wording
+from hf_longctx.training.recall.questions import FRAMES, gap_questions, gaps_in, mined_wording
 from hf_longctx.training.recall.text import Texts
 
-_QUIZ_TOKENS, _TEXT_TOKENS = 704, 1024  # the most in a row
-_PASSAGES, _QUESTIONS, _FACTS = 3, 3, 6  # in a quiz. The questions are those about each passage.
+QUIZ_TOKENS, TEXT_TOKENS = 704, 1024  # the most in a row
+STORED_TOKENS, _STORED_PIECES = 512, 8  # of a row whose keys are stored
+_PASSAGES, _QUESTIONS, _FACTS = 3, 4, 6  # in a quiz. The questions are those about each passage.
+_DRAWS = 3  # of text, for each passage
 _OPENING = 8  # A text's first tokens draw attention from everywhere, so they stay in their place.
 _SETTLING = 24  # A piece's first tokens depend on what precedes it, which differs between teacher and student.
-_MOST_HELD = 320  # tokens of a row that are held to the teacher. Each costs a pass through the head.
+MOST_HELD = 320  # tokens of a row that are held to the teacher. Each costs a pass through the head.
 _CHAT_REQUEST = "\n\nQuiz yourself on all of the above."
 # Whether a row is a quiz, and whether it is spread over the new length. The rows take these in turn.
-_KINDS = ((True, True), (False, False), (True, True), (True, False), (True, True), (False, True))
+ROW_KINDS = ((True, True), (False, False), (True, True), (True, False), (True, True), (False, True))
 
 
 @dataclass
@@ -79,42 +81,57 @@ class Practice:
 
     def __getitem__(self, number: int) -> Row:
         self.rng.seed(f"{self.seed} {number}")
-        is_quiz, is_long = _KINDS[number % len(_KINDS)]
+        is_quiz, is_long = ROW_KINDS[number % len(ROW_KINDS)]
         is_chat = bool(self.encoder.tokenizer.chat_template) and is_quiz and self.rng.random() < 0.5
         head, tail = self.encoder.frame("", _CHAT_REQUEST if is_chat else "", is_chat, lead_in="")
         if is_quiz:
             pieces = [Piece(head + self._text(_OPENING)), *self._quiz(tail)]
         else:
-            size = min(self.teacher_length, _QUIZ_TOKENS if is_long else _TEXT_TOKENS)
+            size = min(self.teacher_length, QUIZ_TOKENS if is_long else TEXT_TOKENS)
             text = self._text(size - len(head))
             pieces = [Piece(head + text[:_OPENING]), Piece.of_text(text[_OPENING:])]
         return self._laid_out(pieces, is_long)
 
-    def texts_to_store(self, count: int, size: int) -> list[list[int]]:
-        """Texts whose keys are to fill the rows' gaps."""
+    def rows_to_store(self, count: int) -> list[Row]:
+        """Rows whose keys are to fill the others' gaps. Their pieces take turns, and so cover the length evenly."""
         self.rng.seed(self.seed)
-        lead = self.encoder.prompt("", chat=False)
-        return [lead + self._text(min(size, self.teacher_length) - len(lead)) for _ in range(count)]
+        lead, rows = self.encoder.prompt("", chat=False), []
+        size = min(STORED_TOKENS, self.teacher_length, self.length)
+        held = list(range(min(_OPENING, size // 2), size))
+        for number in range(count):
+            positions = list(range(size))
+            for place in held:
+                turn = (place * _STORED_PIECES // size) * count + number
+                positions[place] += (self.length - size) * turn // (_STORED_PIECES * count - 1)
+            rows.append(Row(lead + self._text(size - len(lead)), positions, held))
+        return rows
 
     def _text(self, count: int) -> list[int]:
         """Half of all text is the model's own, which holds it on other subjects than the user's."""
         texts = self.rng.choice([self.texts, self.own_texts])
         return self.encoder.run_on(texts.draw(count, self.rng))
 
+    def _passage(self, count: int) -> list[int]:
+        """Of a few texts, the one that has most to ask about."""
+
+        def worth(ids: list[int]) -> int:
+            return len({gap.sentence for gap in gaps_in(self.encoder.tokenizer.decode(ids)) if gap.worth > 1})
+
+        return max((self._text(count) for _ in range(_DRAWS)), key=worth)
+
     def _quiz(self, tail: list[int]) -> list[Piece]:
         """Passages and facts in any order, and then one piece that asks about them."""
         rng, decode = self.rng, self.encoder.tokenizer.decode
-        size = min(self.teacher_length, _QUIZ_TOKENS)
-        passages = [self._text(size // (2 * _PASSAGES)) for _ in range(_PASSAGES)]
+        size = min(self.teacher_length, QUIZ_TOKENS)
+        passages = [self._passage(size // (2 * _PASSAGES)) for _ in range(_PASSAGES)]
         facts = self._facts(decode(self._text(size // 16)), most_tokens=size // 5)
         gap = self.encoder.plain("\n\n")
         sources = [Piece.of_text(gap + ids) for ids in passages] + [Piece(fact.statement.ids) for fact in facts]
 
         before, after = rng.choice(FRAMES)
-        found = [gap_question(decode(ids), rng) for ids in passages for _ in range(_QUESTIONS)]
+        found = [pair for ids in passages for pair in gap_questions(gaps_in(decode(ids)), _QUESTIONS, rng)]
         about_passages = [
-            Fact.of(f"{before} {question}{after}", f" {answer}", self.encoder, end="")
-            for answer, question in {answer: question for question, answer in filter(None, found)}.items()
+            Fact.of(f"{before} {question}{after}", f" {answer}", self.encoder, end="") for question, answer in found
         ]
         asking = Piece(list(tail), held=list(range(len(tail))))
         for group in rng.sample([about_passages, [fact.question for fact in facts]], 2):
@@ -142,5 +159,5 @@ class Practice:
         end = self.teacher_length  # only a very short one cuts a row
         held = [place for place in row.held if place < end]
         answering = [place for place in row.answering if place + 1 < end]
-        held = sorted(rng.sample(held, min(len(held), _MOST_HELD)))
+        held = sorted(rng.sample(held, min(len(held), MOST_HELD)))
         return Row(row.ids[:end], row.positions[:end], held, answering, row.seed)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
+from hf_longctx.compat import CACHE
 from hf_longctx.data.encode import Encoder
 from hf_longctx.data.pack import document_lengths
 from hf_longctx.messages import InputError, progress
 from hf_longctx.training.recall.facts import FactMaker
 
-_OWN_TOKENS, _MOST_OWN_TEXTS, _BATCH = 128, 4096, 96
+_OWN_TOKENS, _MOST_OWN_TEXTS, BATCH = 128, 4096, 96
 _TEMPERATURE, _TOP_TOKENS = 0.9, 100
 _CHAT_PROMPT = 24  # tokens of the user's text
 
@@ -41,6 +42,14 @@ class Texts:
         return tokens
 
 
+def own_count(rows: int) -> int:
+    return min(max(rows // 2, 1), _MOST_OWN_TEXTS)
+
+
+def own_size(teacher_length: int) -> int:
+    return min(_OWN_TOKENS, teacher_length // 4)
+
+
 def own_texts(
     model: PreTrainedModel, encoder: Encoder, texts: Texts, teacher_length: int, rows: int, seed: int
 ) -> list[list[int]]:
@@ -49,11 +58,11 @@ def own_texts(
     Each begins with a name from the vocabulary, which leads to facts on every subject. A chat model gives a quarter of
     them as replies to the user's text, and these come with their template.
     """
-    rng, count = random.Random(seed), min(max(rows // 2, 1), _MOST_OWN_TEXTS)
+    rng, count = random.Random(seed), own_count(rows)
     chats = count // 4 if encoder.tokenizer.chat_template else 0
     names, lead = FactMaker(encoder, rng), encoder.prompt("", chat=False) or encoder.end
     prompts = [lead + encoder.plain(f" {names.name()}")[:1] for _ in range(count - chats)]
-    size = min(_OWN_TOKENS, teacher_length // 4)
+    size = own_size(teacher_length)
     written = [ids[len(lead) :] for ids in _continued(model, encoder, prompts, size, seed)]
     if chats:
         head, tail = encoder.frame("", "", chat=True)
@@ -69,10 +78,10 @@ def _continued(
     """Sample `size` tokens after each of the prompts, which are equally long. None of them is a special token."""
     generator, found = torch.Generator().manual_seed(seed), list[list[int]]()
     special = [token for token in encoder.tokenizer.all_special_ids if token < model.config.vocab_size]
-    for batch in progress(torch.tensor(prompts).split(_BATCH), "Writing text", unit="batch", leave=False):
+    for batch in progress(torch.tensor(prompts).split(BATCH), "Writing text", unit="batch", leave=False):
         written, cache = [batch], DynamicCache()
         for _ in range(size):
-            output = model(written[-1].to(model.device), past_key_values=cache, logits_to_keep=1)
+            output = model(written[-1].to(model.device), logits_to_keep=1, **{CACHE: cache})
             logits = output.logits[:, -1, : encoder.size].float().cpu()
             logits[:, special] = -torch.inf
             best, tokens = logits.topk(min(_TOP_TOKENS, logits.shape[1]))

@@ -1,21 +1,21 @@
-"""Tells what a stage will cost: its tokens and steps, its memory, and its time from a few trial steps."""
+"""Tells what a stage will cost: its tokens and steps, its memory, and its time from trial steps or from FLOPs."""
 
 import contextlib
-import math
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
-import psutil
 import torch
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_longctx.compat import CHECKPOINTING
 from hf_longctx.data.pack import document_lengths
 from hf_longctx.messages import logger
-from hf_longctx.planning.memory import Setup, training_bytes
+from hf_longctx.planning.cost import device_bytes, flops_of
+from hf_longctx.planning.devices import memory_of, rate_of
+from hf_longctx.planning.memory import Setup
 from hf_longctx.planning.steps import skeleton
 from hf_longctx.training.engine.phases import PhaseRunner
 from hf_longctx.training.stages.base.data import Rows, StageData
@@ -37,42 +37,36 @@ class Forecast(TypedDict):
     tokens: int | None  # in one pass over the data
     rows: int | None
     steps: int | None
-    memory_bytes: int | None  # on each device
+    memory_bytes: int  # on each device
     device_bytes: int | None
     seconds: float | None
 
 
 def forecast(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: StageData) -> Forecast:
     args, is_stream = plan.training_arguments(), plan.stage.streams()
-    rows = None if is_stream or data.rows is None else len(data.rows)
-    memory = step_memory(plan, args)
-    fits = memory is None or memory.needed <= memory.present
+    cost, setup, model = plan.stage.cost(plan, data, args), _setup_of(plan, args), skeleton(plan.config)
+    needed, present = device_bytes(model, cost, setup), memory_of(args.device)
+    fits = present is None or needed <= present
     clock = _try_phases(plan, tokenizer, data) if plan.stage.trains and fits else _Clock()
+    untimed = [*cost.besides, *(() if clock.steps else cost.in_steps)]
+    seconds = clock.seconds
+    if untimed:
+        seconds += flops_of(model, untimed, setup) / rate_of(args.device, cost.under(setup).dtype)
     return {
         "objective": plan.stage.objective,
         "max_length": plan.length,
         "tokens": None if is_stream else sum(map(_tokens_in, data.parts if data.rows is None else [data.rows])),
-        "rows": rows,
-        "steps": clock.steps or (_steps_for(rows, args) if plan.stage.trains else None),
-        "memory_bytes": memory.needed if memory else None,
-        "device_bytes": memory.present if memory else None,
-        "seconds": clock.seconds if clock.steps else None,
+        "rows": None if is_stream or data.rows is None else len(data.rows),
+        "steps": clock.steps or cost.steps,
+        "memory_bytes": needed,
+        "device_bytes": present,
+        "seconds": seconds or None,
     }
 
 
 def _tokens_in(rows: Rows) -> int:
     names = [name for name in rows.column_names if name.endswith("_ids") and name != "position_ids"]
     return sum(int(document_lengths(rows, name).sum()) for name in names)
-
-
-def _steps_for(rows: int | None, args: TrainingArguments) -> int | None:
-    if args.max_steps > 0:
-        return args.max_steps
-    if not rows:
-        return None
-    rounded = math.floor if args.dataloader_drop_last else math.ceil
-    batches = rounded(rows / (args.train_batch_size * args.world_size))
-    return math.ceil(args.num_train_epochs * max(math.ceil(batches / args.gradient_accumulation_steps), 1))
 
 
 class _Clock(TrainerCallback):
@@ -110,20 +104,11 @@ def _try_phases(plan: StagePlan, tokenizer: PreTrainedTokenizerBase, data: Stage
     return clock
 
 
-class StepMemory(NamedTuple):
-    tokens: int  # that a device holds at a time
-    needed: int  # bytes, as is the next
-    present: int
-
-
-def step_memory(plan: StagePlan, args: TrainingArguments) -> StepMemory | None:
-    """Predict a step's memory, if the planner knows this kind of device and the stage trains on long rows."""
-    tokens = (plan.stage.longest_row(plan.length) or 0) * args.per_device_train_batch_size
-    if args.device.type not in ("cpu", "cuda") or not tokens:
-        return None
-    on_cpu, dtype, lora = args.device.type == "cpu", weight_dtype(plan, args.device), plan.stage.lora()
+def _setup_of(plan: StagePlan, args: TrainingArguments) -> Setup:
+    """Describe the stage's settings to the planner."""
+    dtype, lora = weight_dtype(plan, args.device), plan.stage.lora()
     weights = ((plan.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)).itemsize
-    setup = Setup(
+    return Setup(
         itemsize=2 if args.mixed_precision in ("bf16", "fp16") else weights,
         weight_itemsize=weights,
         lora_rank=lora.rank if lora else 0,
@@ -132,17 +117,17 @@ def step_memory(plan: StagePlan, args: TrainingArguments) -> StepMemory | None:
         chunk_size=args.chunk_size,
         shards=args.world_size if args.fsdp else 1,
         sequence_parallel_size=args.sequence_parallel_size,
-        on_cpu=on_cpu,
+        on_cpu=args.device.type == "cpu",
         bits=plan.bits,
+        frozen=plan.stage.freezes_weights(),
     )
-    needed = sum(training_bytes(skeleton(plan.config), tokens, 0, setup).values())
-    present = psutil.virtual_memory().total if on_cpu else torch.cuda.get_device_properties(args.device).total_memory
-    return StepMemory(tokens, needed, present)
 
 
-def warn_if_too_large(plan: StagePlan) -> None:
-    if (memory := step_memory(plan, plan.training_arguments())) and memory.needed > memory.present:
+def warn_if_too_large(plan: StagePlan, data: StageData) -> None:
+    args = plan.training_arguments()
+    needed = device_bytes(skeleton(plan.config), plan.stage.cost(plan, data, args), _setup_of(plan, args))
+    if (present := memory_of(args.device)) and needed > present:
         logger.warning(
-            f"This run will not fit: a step of {memory.tokens:,} tokens needs about {memory.needed / 1e9:,.0f} GB, and "
-            f"the device has {memory.present / 1e9:,.0f} GB. `hf-longctx plan` with --memory shows what would."
+            f"This run will not fit: its {plan.stage.objective} stage needs about {needed / 1e9:,.0f} GB, and "
+            f"the device has {present / 1e9:,.0f} GB. `hf-longctx plan` with --gpu or --cpu shows what would."
         )

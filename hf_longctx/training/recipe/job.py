@@ -75,7 +75,7 @@ class Job:
             for index in self.unfinished:
                 self.data_of(index)
         for index in self.unfinished:
-            warn_if_too_large(self.plans[index])
+            warn_if_too_large(self.plans[index], self.data_of(index))
             if self.is_new:
                 self._check_reach(index)
 

@@ -55,7 +55,7 @@ def _found_by_next(plans: list[StagePlan], first: BackboneConfig) -> BackboneCon
     """Return the config of the model that the next stage loads."""
     if not plans:
         return copy.deepcopy(first)
-    config = unquantised(plans[-1].config)  # a stage saves plain weights
+    config = unquantised(plans[-1].stage.saved_config(plans[-1].config))  # a stage saves plain weights
     if plans[-1].stage.trains:
         record_run(config)  # a trained extension limits how it can be taken further
     return config
@@ -76,15 +76,13 @@ def _added_recall(
     stage, arguments = settings.stage, settings.arguments
     values = stage.model_dump(include=set(Stage.model_fields), exclude_none=True)
     values |= {name: getattr(arguments, name) for name in {*settings.given, "bf16"} if OF_THE_PLACE.fullmatch(name)}
-    values |= {"objective": "recall", "eval_documents": 0}
+    values |= {"objective": "recall", "eval_documents": 0, "load_in_4bit": stage.quantises()}
     if arguments.save_strategy == "no":
         values["save_strategy"] = "no"
     try:
         recall = read_stage(values, run.output / f"stage-{number}-recall", run.model)
         if stage.streams():
             raise InputError("It would need all of the data at once.")
-        if stage.quantises() or (arguments.fsdp and not recall.stage.reads_by_layer):
-            raise InputError("It would need the whole model, unquantised, on one device.")
         if 0 < arguments.max_steps < recall.arguments.max_steps:  # a short trial of a recipe stays short
             recall = read_stage(values | {"max_steps": arguments.max_steps}, recall.folder, run.model)
         return [dataclasses.replace(_plan(run, recall, plans, config), is_added=True)]
@@ -115,6 +113,7 @@ def _plan(run: RunSettings, settings: StageSettings, plans: list[StagePlan], fir
         length=length,
         sources=sources,
         eval_sources=eval_sources,
+        is_converted=stage.converts or (earlier is not None and earlier.is_converted),
     )
     if plan.row_length > length:
         raise InputError(f"row_length ({plan.row_length:,}) must not exceed max_length ({length:,}).")
@@ -161,7 +160,7 @@ def _check_quantisation(plan: StagePlan, args: TrainingArguments) -> None:
         raise InputError("Only weights that bitsandbytes has quantised can be trained on. Give the unquantised model.")
     if not plan.bits:
         return
-    if plan.stage.lora() is None:
+    if plan.stage.lora() is None and not plan.stage.quantises():
         raise InputError(f"This model is stored in {plan.bits} bits, so only a LoRA can be trained. Give a lora_rank.")
     if args.fsdp:
         raise InputError("Quantised weights cannot be sharded. Leave out fsdp, and each rank holds all of them.")

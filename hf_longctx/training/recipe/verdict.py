@@ -26,10 +26,10 @@ def give_verdict(
     tokenizer: PreTrainedTokenizerBase,
     device: torch.device,
 ) -> VerdictReport | None:
-    """Compare the user's model with the final one, if that has an extension."""
+    """Compare the user's model with the final one, if that was to read further or is a new hybrid."""
     last = plans[-1]
     run = last.run
-    if run.model is None or not last.stage.eval_documents or not last.config.extension:
+    if run.model is None or not last.stage.eval_documents or not last.has_verdict:
         return None
     documents, names = _unseen_text(plans, [data_of(index) for index in range(len(plans))])
     gc.collect()  # the last stage's model makes room
@@ -43,6 +43,7 @@ def give_verdict(
             names,
             samples=run.verdict_rows,
             questions=questions,
+            finds_reach=last.stage.improves_reach,
             device=device,
         )
     except torch.OutOfMemoryError:  # it may have fitted only in shards, or in 4 bits

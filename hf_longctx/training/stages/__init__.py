@@ -2,6 +2,7 @@
 
 from hf_longctx.training.stages.base.stage import Stage
 from hf_longctx.training.stages.dpo import Dpo
+from hf_longctx.training.stages.hybrid import Hybrid
 from hf_longctx.training.stages.next_token import Pretrain, Sft
 from hf_longctx.training.stages.recall import Recall
 from hf_longctx.training.stages.window import Window
@@ -13,4 +14,5 @@ STAGES: dict[str, type[Stage]] = {
     "dpo": Dpo,
     "recall": Recall,
     "window": Window,
+    "hybrid": Hybrid,
 }

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 from pydantic import Field
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_longctx.data.pack import document_lengths
 from hf_longctx.data.rows import Ints
 from hf_longctx.messages import InputError, logger, say_once
+from hf_longctx.models import features
+from hf_longctx.planning.cost import Cost
 from hf_longctx.training.engine.phases import Phase
 from hf_longctx.training.stages.base.data import Rows, StageData, mix, read_documents, shuffled
 from hf_longctx.training.stages.base.plan import StagePlan
@@ -51,6 +53,12 @@ class Dpo(OnRows):
         others = None if data.eval_documents is None else _pairs_that_fit(data.eval_documents, length, may_drop)
         reach = length if self.streaming else max(int(_lengths(part).max()) for part in parts)
         return replace(data, rows=mix(plan, parts), eval_rows=others, reach=reach)
+
+    def cost(self, plan: StagePlan, data: StageData, args: TrainingArguments) -> Cost:
+        """Count every pair as the longest. A stock class reads its prompt twice, and the reference reads it too."""
+        cost, readings = super().cost(plan, data, args), 1 if features.supports(plan.config, "layers") else 2
+        policy = cost.in_steps[0]._replace(tokens=data.reach or plan.row_length, rows=readings * args.train_batch_size)
+        return cost._replace(in_steps=[policy, policy._replace(backward=False)])
 
     def phases(self, work: Work) -> Iterator[Phase]:
         from hf_longctx.training.engine.pairs import dpo_phase

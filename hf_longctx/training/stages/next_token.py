@@ -9,12 +9,13 @@ from typing import Annotated, Any
 import pyarrow.compute as pc
 from datasets import Dataset
 from pydantic import Field
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_longctx.data.collate import PackingCollator
 from hf_longctx.data.pack import document_lengths, pack_dataset
 from hf_longctx.data.rows import Overflow, Strategy
 from hf_longctx.messages import InputError
+from hf_longctx.planning.cost import Cost
 from hf_longctx.training.engine.phases import Phase
 from hf_longctx.training.settings.fields import BINDING
 from hf_longctx.training.stages.base.arguments import OF_THE_LOSS
@@ -61,6 +62,15 @@ class Pretrain(OnRows):
             raise InputError(f"No answer is left in rows of {plan.row_length:,} tokens. Raise the length.")
         reach = plan.length if self.pose else max(self._longest_stretch(part, plan.row_length) for part in parts)
         return replace(data, rows=rows, eval_rows=data.held_out or None, reach=reach)
+
+    def cost(self, plan: StagePlan, data: StageData, args: TrainingArguments) -> Cost:
+        """Count every row as the longest, and as filled with the longest document."""
+        cost = super().cost(plan, data, args)
+        if not isinstance(data.rows, Dataset):
+            return cost
+        longest, (passes,) = int(document_lengths(data.rows).max()), cost.in_steps
+        document = min(data.reach or longest, longest)
+        return cost._replace(in_steps=[passes._replace(tokens=document, rows=passes.rows * longest / document)])
 
     def phases(self, work: Work) -> Iterator[Phase]:
         plan, data = work.plan, work.data

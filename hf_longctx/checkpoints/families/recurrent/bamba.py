@@ -22,7 +22,10 @@ def write_sizes(ours: LongCtxHybridConfig) -> Fields:
 def _write(ours: LongCtxHybridConfig) -> Fields:
     attention = [i for i, kind in enumerate(ours.mixers) if kind == "attention"]
     # Servers read the rotated width from attn_rotary_emb, which transformers ignores.
-    return write_sizes(ours) | {"attn_layer_indices": attention, "attn_rotary_emb": ours.rotary_dim}
+    fields: Fields = {"attn_layer_indices": attention, "attn_rotary_emb": ours.rotary_dim}
+    if ours.source_family == "bamba":  # theirs is a half by default. Any other such model is better off as a Granite.
+        fields["rope_parameters"] = {"partial_rotary_factor": 1.0} | ours.rope
+    return write_sizes(ours) | fields
 
 
 _FIELDS = FIELDS | same("mlp_bias")

@@ -11,6 +11,7 @@ from hf_longctx.evaluation.verdict import MOST_ROWS, VerdictReport
 from hf_longctx.hub.names import public_name
 from hf_longctx.inference.losses import Document
 from hf_longctx.models.config import BackboneConfig
+from hf_longctx.models.extension import Extension
 from hf_longctx.training.settings.fields import RunSettings
 
 if TYPE_CHECKING:
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
 
     from hf_longctx.training.stages.base.arguments import Arguments
     from hf_longctx.training.stages.base.stage import Stage
-
-Extension = dict[str, Any]  # the arguments of extend_context
 
 
 class StageReport(TypedDict):
@@ -47,6 +46,7 @@ class StagePlan:
     length: int
     sources: list[Source]
     eval_sources: list[Source]
+    is_converted: bool = False  # this stage or an earlier one makes a hybrid
     is_added: bool = False  # it is the recall stage that the recipe did not name
     reserved: Sequence[Document] = ()  # text that another stage has held out, and that this one spares too
     is_first_format: bool = False  # it goes on with such a run, so its rows must stay as they were
@@ -56,10 +56,15 @@ class StagePlan:
         return self.stage.longest_row(self.length) or self.length
 
     @property
+    def has_verdict(self) -> bool:
+        """Whether a run that ends with this stage is compared with the user's model."""
+        is_changed = self.config.extension or self.stage.improves_reach or self.is_converted
+        return self.run.model is not None and bool(is_changed)
+
+    @property
     def verdict_tokens(self) -> int:
         """The most text that a verdict on this stage's model would read."""
-        has_verdict = self.run.model and self.config.extension
-        return self.config.context_length * (self.run.verdict_rows or MOST_ROWS) if has_verdict else 0
+        return self.config.context_length * (self.run.verdict_rows or MOST_ROWS) if self.has_verdict else 0
 
     @property
     def bits(self) -> int | None:

@@ -10,14 +10,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArgum
 from hf_longctx.data.corpus import Objective as Shape
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.extension import Fields, untrained_method
+from hf_longctx.models.extension import Extension, Fields, untrained_method
 from hf_longctx.models.extension.methods import methods_with
+from hf_longctx.planning.cost import Cost
 from hf_longctx.training.edits.lora import Lora
 from hf_longctx.training.engine.phases import Numbers, Phase
+from hf_longctx.training.recall.text import Texts
 from hf_longctx.training.settings.fields import Dtype, Length, Settings, SourceSetting
 from hf_longctx.training.stages.base.arguments import OF_THE_LOSS, OF_THE_PLACE, Arguments
 from hf_longctx.training.stages.base.data import StageData, read_texts
-from hf_longctx.training.stages.base.plan import Extension, StagePlan
+from hf_longctx.training.stages.base.plan import StagePlan
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Work:
     args: TrainingArguments
     original: Fields  # the config's fields of extension, as they were loaded
     is_trial: bool = False  # a dry run's: the weights are random, and each phase takes a few steps
+
+    def texts(self) -> Texts:
+        """Return the stage's documents, for drawing stretches of text by the sources' weights."""
+        parts = [part.with_format("numpy") for part in self.data.parts]  # so that no draw makes a list of a whole book
+        return Texts(parts, [source.weight for source in self.plan.sources if source.weight] or None)
 
 
 class Stage(Settings):
@@ -47,7 +54,7 @@ class Stage(Settings):
         None, description="Files, folders, Hub names, builtin:python, or {path: ..., weight: ...}."
     )
     columns: dict[str, str] | None = Field(None, description="Other names for a record's fields, such as {text: body}.")
-    skip_bad_rows: bool = Field(False, description="Count and leave out faulty records, and do not stop at the first.")
+    skip_bad_rows: bool = Field(False, description="Count and leave out faulty records or parts of them, and go on.")
     eval_data: list[SourceSetting] | None = Field(
         None, description="Held-out text. Default: the ends of the longest documents."
     )
@@ -57,6 +64,8 @@ class Stage(Settings):
     trains: ClassVar[bool] = True  # whether any weight changes
     loss_arguments: ClassVar[tuple[str, ...]] = ()  # those of `OF_THE_LOSS` that its loss heeds
     measures_perplexity: ClassVar[bool] = False  # of the held-out text, before and after
+    improves_reach: ClassVar[bool] = False  # also within the stated length, so that it needs a verdict there too
+    converts: ClassVar[bool] = False  # to a hybrid, which a verdict then compares with the user's model
     reads_by_layer: ClassVar[bool] = False  # under fsdp, so that `phases` gets a model whose layers are unread
 
     # What a stage does
@@ -91,6 +100,10 @@ class Stage(Settings):
     def check(self, plan: StagePlan) -> None:
         """Refuse settings that do not suit the model, as the stage has extended it."""
 
+    def saved_config(self, config: BackboneConfig) -> BackboneConfig:
+        """Return a config like that of the model that the stage saves, by which the next stage is planned."""
+        return config
+
     def lora(self) -> Lora | None:
         """Return the LoRA that the stage trains, if it has one."""
         return None
@@ -108,8 +121,12 @@ class Stage(Settings):
         return False
 
     def longest_row(self, length: int) -> int | None:
-        """Return the most tokens of an example, for the memory's forecast. None says that it is no plain long row."""
+        """Return the most tokens of an example, or None if it is no plain long row."""
         return None
+
+    def cost(self, plan: StagePlan, data: StageData, args: TrainingArguments) -> Cost:
+        """State the stage's passes, for the forecast of its memory and time. By default only its weights count."""
+        return Cost()
 
     def uses(self, name: str) -> bool:
         """Whether a setting or a training argument has any effect on this stage."""

@@ -1,15 +1,21 @@
 """What the stages share that fine-tune a model: LoRA's settings, those of long rows, and the end of an answer."""
 
 import itertools
+import math
+from collections.abc import Sized
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
+from transformers import TrainingArguments
 
 from hf_longctx.data.encode import Encoder
 from hf_longctx.inference.answer import stop_tokens
 from hf_longctx.messages import InputError
+from hf_longctx.planning.cost import Cost, Passes
 from hf_longctx.training.edits.lora import Lora
 from hf_longctx.training.settings.fields import BINDING, Length
+from hf_longctx.training.stages.base.data import StageData
+from hf_longctx.training.stages.base.plan import StagePlan
 from hf_longctx.training.stages.base.stage import Stage, Work
 
 _SAMPLED_ROWS = 16
@@ -60,6 +66,18 @@ class OnRows(WithLora):
 
     def longest_row(self, length: int) -> int:
         return self.row_length or length
+
+    def cost(self, plan: StagePlan, data: StageData, args: TrainingArguments) -> Cost:
+        size, each_step = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        if args.max_steps > 0 or not isinstance(data.rows, Sized):
+            steps = max(args.max_steps, 0)
+            batches = float(steps * each_step)
+        else:
+            rounded = math.floor if args.dataloader_drop_last else math.ceil
+            in_an_epoch = rounded(len(data.rows) / (args.train_batch_size * args.world_size))
+            steps = math.ceil(args.num_train_epochs * max(math.ceil(in_an_epoch / each_step), 1))
+            batches = args.num_train_epochs * in_an_epoch
+        return Cost(steps, [Passes(batches, plan.row_length, backward=True, rows=size)])
 
 
 def add_chat_stops(work: Work, column: str) -> None:

@@ -1,0 +1,41 @@
+"""Multiplies in bfloat16 on a CPU that has instructions for it, which halves a step's time."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_longctx.models.decoder import Decoder, input_device
+from hf_longctx.ops.internals import cpu_has_bfloat16
+
+_HARMLESS_ROUNDING = 0.005  # nats of divergence a token, which is a tenth of what training leaves on short text
+
+
+def suits_bfloat16(model: PreTrainedModel, ids: list[int]) -> bool:
+    """Whether the model is on such a CPU, and its predictions for these tokens survive that type.
+
+    Pythia's do not, since its scores and logits are small differences between large numbers.
+    """
+    if input_device(model).type != "cpu" or not cpu_has_bfloat16():
+        return False
+    decoder, batch = Decoder(model), {"input_ids": torch.tensor([ids])}
+    exact = decoder.logits(decoder.hidden(batch)).log_softmax(2)
+    with torch.autocast("cpu"):
+        rounded = decoder.logits(decoder.hidden(batch)).log_softmax(2)
+    return bool((exact.exp() * (exact - rounded)).sum(2).mean() < _HARMLESS_ROUNDING)
+
+
+@contextlib.contextmanager
+def matrices_rounded(model: PreTrainedModel) -> Iterator[None]:
+    """Round the layers' frozen matrices once for a block. Autocast would round them again in every pass."""
+    linear = [part for layer in Decoder(model).layers() for part in layer.modules() if type(part) is nn.Linear]
+    exact = {part.weight: part.weight.data for part in linear}
+    for weight in exact:
+        weight.data = weight.data.bfloat16()
+    try:
+        yield
+    finally:
+        for weight, data in exact.items():
+            weight.data = data
