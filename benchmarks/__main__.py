@@ -37,6 +37,8 @@ CASES = {
     "mamba2": Case(partial(models.step, "mamba2"), {"stock": LOOPS, "linear layers": ANY}, [512, 4096, 40960]),
     "deltanet": Case(partial(models.step, "qwen3_5_text"), {"stock": (2048, 8192), "linear layers": ANY}, [2048]),
     "packed": Case(partial(models.step, "llama", documents=16), {"stock": ANY}, [2048, 8192], (8192, 32768)),
+    "document": Case(partial(models.step, "llama"), {"stock": ANY}, [16384], (32768,)),
+    "read": Case(models.read, {"stock": ANY, "FLOP floor": ANY}, [16384], (32768,)),
     "decode1": Case(partial(models.decode, "mamba"), DECODING, [16], (16,)),
     "decode2": Case(partial(models.decode, "mamba2"), DECODING, [16], (16,)),
 }

@@ -5,6 +5,7 @@ python -m benchmarks.answering
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -19,7 +20,7 @@ import transformers
 from transformers import DynamicCache, PreTrainedModel
 
 import hf_longctx as lc
-from benchmarks.shared.measure import peak_bytes, times
+from benchmarks.shared.measure import counts_cpu_time, peak_bytes, times
 from benchmarks.shared.models import Clock, Model
 from hf_longctx.compat import CACHE
 from hf_longctx.models.decoding import cache as caching
@@ -52,7 +53,9 @@ def answer_unread(model: PreTrainedModel, length: int) -> Result:
     """Answer from a cache of random keys and values, which spares the time to read a prompt."""
     config, cache = model.config, DynamicCache()
     for index in range(config.num_hidden_layers):
-        keys, values = (torch.rand(1, config.num_key_value_heads, length - 1, config.head_dim) for _ in range(2))
+        keys, values = (
+            torch.rand(1, config.num_key_value_heads, length - 1, config.head_dim).to(model.dtype) for _ in range(2)
+        )
         if isinstance(config, lc.LongCtxConfig):
             progress = caching.Progress(length - 1, torch.tensor([length - 1]))
             caching.write(cache, progress, index, {"keys": keys, "values": values})
@@ -65,12 +68,21 @@ def limit(model: PreTrainedModel, length: int) -> Result:
     """The time to read the weights and the cache once, at the rate at which torch sums a gigabyte."""
     memory = torch.ones(1 << 28)
     rate = memory.nbytes / times({"sum": memory.sum}, rounds=1)["sum"]
-    size = sum(p.nbytes for p in model.parameters()) + sum(cache_bytes(model.config, length, 0, 4).values())
+    size = sum(p.nbytes for p in model.parameters()) + sum(
+        cache_bytes(model.config, length, 0, model.dtype.itemsize).values()
+    )
     return Result(None, size / rate, None)
 
 
+def finds_llama_cpp() -> bool:
+    is_there = bool(shutil.which("llama-bench") and find_spec("gguf"))
+    if not is_there:
+        print("llama.cpp is left out. It needs llama-bench on the PATH, and the gguf package.")
+    return is_there
+
+
 def write_gguf(stock: PreTrainedModel, path: Path) -> None:
-    """Write the weights in float32, without a tokenizer. llama.cpp pairs RoPE's features otherwise, at no cost."""
+    """Write the weights without a tokenizer, bfloat16 as float16. llama.cpp pairs RoPE otherwise, at no cost."""
     import gguf
 
     config, writer = stock.config, gguf.GGUFWriter(path, "llama")
@@ -85,7 +97,8 @@ def write_gguf(stock: PreTrainedModel, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in stock.named_parameters():
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.detach().numpy())
+        dtype = torch.float32 if weight.ndim == 1 or weight.dtype == torch.float32 else torch.float16
+        writer.add_tensor(names.get_name(name, [".weight"]), weight.detach().to(dtype).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -97,8 +110,11 @@ def llama_bench(path: Path, length: int, reads: bool) -> Result:
 
     def seconds(*test: object) -> float:
         options = "-m", path, "-t", torch.get_num_threads(), "-r", 1, "--no-warmup", "-o", "json", *test
+        before = os.times()
         done = subprocess.run(["llama-bench", *map(str, options)], capture_output=True, check=True)
-        return json.loads(done.stdout)[0]["avg_ns"] / 1e9
+        _, _, user, system, elapsed = (later - earlier for earlier, later in zip(before, os.times()))
+        share = (user + system) / elapsed if counts_cpu_time() else 1  # of the core; it reports the clock's time
+        return share * json.loads(done.stdout)[0]["avg_ns"] / 1e9
 
     first = seconds("-p", length, "-n", 0) if reads else None
     return Result(first, seconds("-p", 0, "-n", ANSWER, "-d", length) / ANSWER, None)
@@ -114,6 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.answering", description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 16_384, 65_536])
     parser.add_argument("--layers", type=int, default=4, help="of SmolLM2-135M's shape, which has 30")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--without", nargs="+", default=[], choices=[*CONTENDERS, "llama.cpp"], metavar="CONTENDER")
     parser.add_argument("--only-decoding", action="store_true", help="fill our cache and stock's with random values")
     args = parser.parse_args()
@@ -122,7 +139,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     shape = Model("llama", args.layers, 49_152 * args.layers // 30)  # the head keeps its share of the weights
-    stock = shape.stock(torch.float32, max_position_embeddings=max(args.lengths) + ANSWER).eval()
+    stock = shape.stock(getattr(torch, args.dtype), max_position_embeddings=max(args.lengths) + ANSWER).eval()
     ours = lc.from_checkpoint(stock, copy=False)
     models = {name: ours if name.startswith("ours") else stock for name in CONTENDERS if name not in args.without}
 
@@ -133,10 +150,8 @@ def main() -> None:
     for name in models:  # this compiles the kernels
         run(name, 1024)
 
-    has_llama_cpp = "llama.cpp" not in args.without and shutil.which("llama-bench") and find_spec("gguf")
-    print(f"float32, {args.layers} layers, {torch.get_num_threads()} threads.")
-    if not has_llama_cpp and "llama.cpp" not in args.without:
-        print("llama.cpp is left out. It needs llama-bench on the PATH, and the gguf package.")
+    has_llama_cpp = "llama.cpp" not in args.without and finds_llama_cpp()
+    print(f"{args.dtype}, {args.layers} layers, {torch.get_num_threads()} threads.")
     print("\n| prompt | who | seconds to the first token | tokens a second | peak MiB |\n|---:|---|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as folder:
         if has_llama_cpp:

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -36,6 +38,7 @@ LENGTH = 4 * TRAINED_LENGTH  # after the extension
 DOCUMENTS = torch.randint(3, VOCAB, (1, 62), generator=torch.Generator().manual_seed(0)).split([11, 1, 41, 9], 1)
 LONG = DOCUMENTS[2]  # longer than any window, and than the trained length
 PACKED = lc.PackingCollator()([{"input_ids": document[0]} for document in DOCUMENTS])
+_CHARACTERS = {chr(code): code - 31 for code in range(31, 127)}  # the first pads, and its embedding is all zeros
 
 
 def same(what: str, found: torch.Tensor, wanted: torch.Tensor) -> None:
@@ -114,6 +117,22 @@ def train_a_lora(model: PreTrainedModel) -> PreTrainedModel:
     return merged
 
 
+def train_recall(folder: Path) -> str:
+    """Take a few steps of recall training, and check its export. Say why, if the family is refused."""
+    model, vocabulary = lc.from_checkpoint(folder / "source"), Tokenizer(BPE(_CHARACTERS, [], unk_token="?"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="~", pad_token=chr(31))
+    try:
+        lc.train_recall(model, tokenizer, [{"input_ids": LONG[0].tolist()}], LENGTH, steps=3)
+    except lc.InputError as error:
+        if not str(error).startswith("Recall training"):  # such as a loss that is not finite
+            raise
+        return f", without recall training ({error})"
+    model.save_pretrained(folder / "recall")
+    rewrite(str(folder / "recall"), folder / "recall-exported", stock=True)
+    check_passes(model, plain(folder / "recall-exported"))
+    return ""
+
+
 def main_job(folder: Path) -> str:
     """Check the checkpoint in `folder / "source"` as it is, and then extended, trained and exported."""
     model, stock = lc.from_checkpoint(folder / "source"), plain(folder / "source")
@@ -127,7 +146,7 @@ def main_job(folder: Path) -> str:
     rewrite(str(folder / "trained"), folder / "exported", stock=True)
     check_passes(model, plain(folder / "exported"))
     form = "one of our forms" if isinstance(model.config, BackboneConfig) else "its stock class"
-    return f"as {form}{remark}"
+    return f"as {form}{remark}{train_recall(folder)}"
 
 
 def text_model_job(whole: PreTrainedModel, folder: Path) -> str:

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_longctx as lc
-from benchmarks.shared.measure import peak_bytes, status_bytes
+from benchmarks.shared.measure import now, peak_bytes, status_bytes
 from hf_longctx.checkpoints.load import weights_of
 from hf_longctx.checkpoints.stock import adopt_copy
 from hf_longctx.compat import CHECKPOINTING
@@ -39,34 +39,38 @@ def alone(function, *args):
         return pool.submit(function, *args).result()
 
 
-def trainer_step(who: str, length: int, dtype: str) -> tuple[int, float]:
-    """The whole process's peak, and the time of one step of its trainer."""
+def trainer_step(who: str, length: int, dtype: str, source: str | None = None) -> tuple[int, float]:
+    """The whole process's peak, and the time of one step of its trainer. A whole `source` gets one document."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
-    data = datasets.Dataset.from_dict({"input_ids": torch.randint(49152, (length // 1024, 1024)).tolist()})
     options = {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
     options |= {"output_dir": tempfile.mkdtemp(), "per_device_train_batch_size": 1, CHECKPOINTING: True}
-    config = AutoConfig.from_pretrained(SMOL, num_hidden_layers=4)
-    model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    if source is None:
+        config = AutoConfig.from_pretrained(SMOL, num_hidden_layers=4)
+        model, shape = AutoModelForCausalLM.from_config(config, dtype=dtype), (length // 1024, 1024)
+    else:
+        model, shape = AutoModelForCausalLM.from_pretrained(source, dtype=dtype), (1, length)
+    data = datasets.Dataset.from_dict({"input_ids": torch.randint(model.config.vocab_size, shape).tolist()})
     if who == "ours":
         model = lc.from_checkpoint(model, copy=False)
     elif who == "stock-class":  # as a family that has no form of ours
         model = adopt_copy(model, weights_of(model, copy=False))
-    model(torch.zeros(1, 8, dtype=torch.long)).logits.sum().backward()  # loads the kernels
+    model(torch.zeros(1, 384, dtype=torch.long), logits_to_keep=1).logits.sum().backward()  # loads the kernels
     model.zero_grad()
     if who == "TRL":
         import trl
 
-        args = trl.SFTConfig(**options, packing=True, max_length=length)
-        trainer = trl.SFTTrainer(model, args, train_dataset=data, processing_class=AutoTokenizer.from_pretrained(SMOL))
+        args = trl.SFTConfig(**options, packing=source is None, max_length=length)
+        tokenizer = AutoTokenizer.from_pretrained(source or SMOL)
+        trainer = trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
     else:
         args = transformers.TrainingArguments(**options)
         trainer = transformers.Trainer(model, args, lc.PackingCollator(), lc.pack_dataset(data, length))
     trainer.remove_callback(transformers.PrinterCallback)
-    start = time.perf_counter()
+    start = now()
     trainer.train()
-    return status_bytes("VmHWM"), time.perf_counter() - start
+    return status_bytes("VmHWM"), now() - start
 
 
 def peers(args: argparse.Namespace) -> None:

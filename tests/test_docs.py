@@ -32,7 +32,7 @@ WITH_CODE = [page for page in PAGES if re.search("```(python|yaml|sh)", page.rea
 # The walk-through needs a server, and has a test of its own.
 WITH_COMMANDS = [page for page in MANUAL if any(commands(page.read_text("utf-8"))) and page.stem != "walkthrough"]
 
-_HUB_MODEL = re.compile(r"HuggingFaceTB/[\w.-]+|EleutherAI/[\w.-]+")
+_HUB_MODEL = re.compile(r"HuggingFaceTB/[\w.-]+|EleutherAI/[\w.-]+|Qwen/[\w.-]+")
 _SMALLER = {"max-length": "1024", "length": "512", "lengths": "512", "window": "256", "depths": "0.5", "samples": "1"}
 _SMALLER |= {"budget": "2", "limit": "1", "count": "2", "max-new-tokens": "2", "search-documents": "1"}
 _SMALLER |= {"tasks": "passkey"}  # the others need more room

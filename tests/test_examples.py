@@ -73,6 +73,8 @@ def test_the_planner_s_configs(example, cli):
         ("quickstart.yaml", "--model llama --data texts"),
         ("recall_16k.yaml", "--model llama --data texts"),
         ("fine_tune.yaml", "--model llama --data texts --row_length 32"),
+        ("qwen3_8b.yaml", "--model llama --data texts --warmup_steps 0"),
+        ("hybridize_quick.yaml", "--model llama --data texts"),
         ("hybrid.yaml", "--tokenizer llama --data texts"),
         ("plamo.yaml", "--model llama --row_length 48"),
     ],

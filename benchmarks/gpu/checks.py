@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 import hf_longctx as lc
 from benchmarks.gpu.setup import Size, name_of
+from benchmarks.shared import texts
 from hf_longctx.compat import CACHE, CHECKPOINTING
 from hf_longctx.ops import check
 from hf_longctx.ops.attention.reference import Pattern
@@ -24,6 +25,7 @@ Errors = dict[str, float]
 # bfloat16 alone moves Mamba-1's by 5% on the CPU's kernels.
 MODEL_TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _SMALL_SIZES = {"groups": 1, "heads": 2, "width": 16, "size": 4}
+_DENSE = ("mamba1", "mamba2", "decoder", "deltanet", "stock-class")
 _NO_SCALES = {"B_scale": None, "C_scale": None}
 _ONE_DOCUMENT = {"state": None, "starts": None}
 
@@ -124,10 +126,13 @@ def _loss(size: Size) -> Iterator[Case]:
         yield Case(f"{sampler.length} tokens, {name_of(dtype)}", partial(check.loss_errors, sampler), TOLERANCE[dtype])
 
 
-def _pair(kind: str, size: Size, layers: int = 2) -> tuple[Any, Any]:
+def _pair(kind: str, size: Size, layers: int = 2, **fields: Any) -> tuple[Any, Any]:
     """Stock's model and ours, in float32 with the same weights. Stock's Mamba-2 needs gigabytes for a usual chunk."""
-    fields = {"chunk_size": 32} if kind == "mamba2" else {}
+    fields |= {"chunk_size": 32} if kind == "mamba2" else {}
     stock = size.model(kind, layers)._replace(vocabulary=size.pick(4096, 64)).stock(torch.float32, **fields)
+    if kind == "deltanet":  # its random decays are so fast that their gradients are mostly rounding
+        for layer in stock.model.layers:
+            torch.nn.init.constant_(layer.linear_attn.dt_bias, -4)
     ours = lc.from_checkpoint(stock)
     return stock.to(size.like.device), ours.to(size.like.device)
 
@@ -142,9 +147,9 @@ def _norm_errors(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> Errors:
     return {name: float(share.nan_to_num(math.inf)) for name, share in shares.items()}
 
 
-def _step(kind: str, size: Size) -> Iterator[Case]:
+def _step(kind: str, size: Size, dtypes: Sequence[torch.dtype] = (), **fields: Any) -> Iterator[Case]:
     """The loss and gradients of a packed row, against stock's in float32 on each document alone."""
-    stock, ours = _pair(kind, size)
+    stock, ours = _pair(kind, size, **fields)
     documents = [torch.randint(ours.config.vocab_size, (n,)) for n in size.pick((290, 37, 200), (6, 3))]
     predicted = sum(len(ids) - 1 for ids in documents)
     for ids in documents:
@@ -155,14 +160,46 @@ def _step(kind: str, size: Size) -> Iterator[Case]:
             weight.copy_(weight.grad)
     wanted = {name: x.detach().to(size.like.device) for name, x in lc.from_checkpoint(stock.cpu()).named_parameters()}
     batch = lc.PackingCollator()([{"input_ids": ids} for ids in documents])
+    options = {"balance_experts": False} if kind == "experts" else {}  # that loss differs for a document alone
 
     def errors(dtype: torch.dtype) -> Errors:
         with torch.autocast(size.like.device.type, dtype, enabled=dtype != torch.float32):
-            loss = ours.train()(**{name: x.to(size.like.device) for name, x in batch.items()}).loss
+            loss = ours.train()(**{name: x.to(size.like.device) for name, x in batch.items()}, **options).loss
         return _norm_errors(_gradients(ours, loss), wanted)
 
-    for dtype in size.dtypes:
+    for dtype in dtypes or size.dtypes:
         yield Case(f"gradients of a packed row, {name_of(dtype)}", partial(errors, dtype), MODEL_TOLERANCE[dtype])
+
+
+def _experts(size: Size) -> Iterator[Case]:
+    """Half precision would send some tokens to other experts, so there each token takes them all."""
+    yield from _step("experts", size, [torch.float32])
+    if size.like.dtype != torch.float32:
+        every = size.model("experts").shape["num_experts"]
+        yield from _step("experts", size, [size.like.dtype], num_experts_per_tok=every)
+
+
+def _recall(kind: str, size: Size) -> Iterator[Case]:
+    """A few steps of recall training. What they leave must run as its export does in stock transformers."""
+    length, steps = size.pick(2048, 256), 10
+
+    def errors() -> Errors:
+        tokenizer, documents = texts.of_random_words(length)
+        fields = {"max_position_embeddings": length, "eos_token_id": 0, "pad_token_id": 0, "bos_token_id": None}
+        stock = size.model(kind, 2)._replace(vocabulary=len(tokenizer)).stock(torch.float32, **fields)
+        model = lc.from_checkpoint(stock).to(size.like.device)
+        before = [weight.clone() for weight in model.parameters()]
+        log = lc.train_recall(model, tokenizer, documents, 4 * length, steps=steps)
+        ids = torch.randint(len(tokenizer), (1, length + 100), device=size.like.device)
+        with torch.no_grad():
+            found, wanted = model.eval()(ids).logits, lc.to_stock(model).to(ids.device).eval()(ids).logits
+        return {
+            "a loss is missing or not finite": float(not log or not all(math.isfinite(line["loss"]) for line in log)),
+            "no weight changed": float(all(map(torch.equal, before, model.parameters()))),
+            "logits": relative_error(found, wanted),
+        }
+
+    yield Case(f"{steps} steps, from {length} to {4 * length} tokens", errors, MODEL_TOLERANCE[torch.float32])
 
 
 def _offload(size: Size) -> Iterator[Case]:
@@ -216,12 +253,15 @@ def _static(kind: str, size: Size) -> Iterator[Case]:
 _CASES: dict[str, Callable[[Size], Iterator[Case]]] = {
     "check-scan": partial(_recurrence, "selective_scan", _NO_SCALES),
     "check-ssd": partial(_recurrence, "ssd", {}),
+    "check-delta": partial(_recurrence, "delta_rule", {}),
     "check-conv": partial(_recurrence, "causal_conv", {}),
     "check-norm": _norm,
     "check-loss": _loss,
     "check-one-token": _one_token,
     "check-attention": _attention,
     "check-offload": _offload,
-    **{f"check-step-{kind}": partial(_step, kind) for kind in ("mamba1", "mamba2", "decoder")},
+    **{f"check-step-{kind}": partial(_step, kind) for kind in _DENSE},
+    "check-step-experts": _experts,
+    **{f"check-recall-{kind}": partial(_recall, kind) for kind in ("decoder", "stock-class")},
     **{f"check-static-{kind}": partial(_static, kind) for kind in ("mamba1", "mamba2", "decoder", "hybrid")},
 }

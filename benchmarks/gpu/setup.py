@@ -19,6 +19,9 @@ MODELS = {
     "mamba2": Model("mamba2", 24, 50288),
     "decoder": Model("llama", 30, 49152),
     "hybrid": Model("bamba", 24, 50288),
+    "deltanet": Model("qwen3_5_text", 3, 4096),
+    "experts": Model("qwen3_moe", 8, 49152),
+    "stock-class": Model("olmo2", 30, 49152),  # a family that has no form of ours
 }
 
 
@@ -41,18 +44,23 @@ class Size(NamedTuple):
         return model._replace(layers=layers or model.layers)
 
 
-def prepare(options: Options) -> Size:
+def prepare(options: Options, interprets: bool) -> Size:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the parts fill the cores
     if options.device == "cpu":  # the interpreter cannot compute in bfloat16
-        interpreter.speed_up()
-        backend.choose = lambda *_: backend.Choice("triton", "Triton's interpreter stands in for a GPU")
+        if interprets:
+            interpreter.speed_up()
+            backend.choose = _in_the_interpreter
         return Size(options.small, torch.empty(0))
     torch.backends.cudnn.allow_tf32 = False  # or stock's convolution would be no float32 reference
     dtype = torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
     return Size(options.small, torch.empty(0, device=options.device, dtype=dtype))
+
+
+def _in_the_interpreter(device: torch.device, dtype: torch.dtype, op: str = "") -> backend.Choice:
+    return backend.Choice("torch" if op in backend.WITHOUT_TRITON else "triton", "the interpreter stands in for a GPU")
 
 
 def machine(size: Size) -> dict[str, Any]:

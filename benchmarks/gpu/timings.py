@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import statistics
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -81,7 +80,7 @@ def _call_figures(size: Size, budget: float, work: Work) -> Figures:
 def _token_figures(size: Size, work: Any) -> Figures:
     """The median time between tokens, and that of the whole call, with the prompt and any capture of a graph."""
     moments: list[float] = []
-    peak = measure.peak_bytes(lambda: moments.extend([time.perf_counter(), *work()]), size.like.device)
+    peak = measure.peak_bytes(lambda: moments.extend([measure.now(), *work()]), size.like.device)
     between = statistics.median(later - earlier for earlier, later in itertools.pairwise(moments[1:]))
     return {"ms": 1e3 * between, "whole_call_ms": 1e3 * (moments[-1] - moments[0]), "peak_mib": peak / 2**20}
 
@@ -92,7 +91,9 @@ _TIMINGS: dict[str, Callable[[Size], Timing]] = {
     "time-conv": partial(_op, scans.conv_call, ("causal_conv1d", "causal_conv1d, channels last")),
     "time-step-mamba1": partial(_step, "mamba1", "mamba_ssm"),
     "time-step-mamba2": partial(_step, "mamba2", "mamba_ssm"),
-    "time-step-decoder": partial(_step, "decoder", "stock"),
+    **{
+        f"time-step-{kind}": partial(_step, kind, "stock") for kind in ("decoder", "experts", "stock-class", "deltanet")
+    },
     **{f"time-decode-{kind}": partial(_decode, kind) for kind in ("decoder", "mamba2", "hybrid")},
 }
 
@@ -160,6 +161,6 @@ def _attempt(make: Callable[[str], Work], who: str, figures: Callable[[Work], Fi
 
 def _uses(name: str, who: str) -> Figures:
     """Stock's Mamba layers take their kernels from the peer packages if they can import them."""
-    if who.startswith("ours") or name.endswith("decoder"):
+    if who.startswith("ours") or not name.endswith(("scan", "ssd", "conv", "mamba1", "mamba2", "hybrid")):
         return {}
     return {"kernels_from": loaded_peers() or "torch"}

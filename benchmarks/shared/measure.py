@@ -19,13 +19,22 @@ Work = Callable[[], object]
 Key = TypeVar("Key")
 
 
+def counts_cpu_time() -> bool:
+    """On one thread, time is the process's own, so that other work on the machine does not count."""
+    return torch.get_num_threads() == 1 and not torch.cuda.is_initialized()
+
+
+def now() -> float:
+    return time.process_time() if counts_cpu_time() else time.perf_counter()
+
+
 def _seconds(work: Work) -> float:
     synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else int
     synchronize()
-    start = time.perf_counter()
+    start = now()
     work()
     synchronize()
-    return time.perf_counter() - start
+    return now() - start
 
 
 def times(works: dict[Key, Work], budget: float = 3, rounds: int = 3) -> dict[Key, float]:

@@ -1,7 +1,6 @@
 """Whole models: ours and stock transformers' with the same weights, their linear layers alone, and mamba_ssm's."""
 
 import functools
-import time
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -11,11 +10,11 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_longctx as lc
-from benchmarks.shared.measure import Work
+from benchmarks.shared.measure import Work, now
 from hf_longctx.ops.linear import project
 
 # The layers of Mamba-130m, Mamba2-130m and SmolLM2-135M, a hybrid of the last two kinds, and Qwen3.5-0.8B's
-# Gated DeltaNet layers with next to no MLP.
+# Gated DeltaNet layers with next to no MLP. SmolLM2's shape also serves with experts, and as OLMo 2.
 SHAPES: dict[str, dict[str, Any]] = {
     "mamba": {"hidden_size": 768, "state_size": 16, "use_mambapy": bool(find_spec("mambapy"))},
     "mamba2": {"hidden_size": 768, "state_size": 128, "num_heads": 24, "head_dim": 64, "n_groups": 1},
@@ -24,11 +23,17 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"mamba_n_heads": 24, "mamba_d_state": 128, "mamba_n_groups": 1},
     "qwen3_5_text": {"hidden_size": 1024, "intermediate_size": 8, "linear_num_value_heads": 16},
 }
+SHAPES["qwen3_moe"] = SHAPES["llama"] | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
+SHAPES["olmo2"] = SHAPES["llama"]
 _TINY_ATTENTION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 _TINY_SHAPES: dict[str, dict[str, Any]] = {
     "mamba": {"hidden_size": 16, "state_size": 4},
     "mamba2": {"hidden_size": 16, "state_size": 16, "num_heads": 2, "head_dim": 16, "n_groups": 1, "chunk_size": 16},
     "llama": _TINY_ATTENTION,
+    "olmo2": _TINY_ATTENTION,
+    "qwen3_moe": _TINY_ATTENTION | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "qwen3_5_text": _TINY_ATTENTION
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 4},
     "bamba": _TINY_ATTENTION | {"mamba_n_heads": 1, "mamba_d_state": 16, "mamba_n_groups": 1, "mamba_chunk_size": 16},
 }
 DECODED = 4  # tokens in one measurement
@@ -80,6 +85,19 @@ def step(family: str, name: str, length: int, like: Tensor, documents: int = 1) 
     return _step(model, batch)
 
 
+def read(name: str, length: int, like: Tensor) -> Work:
+    """One pass over a prompt, on the decoder of `step`. The floor takes as many FLOPs in large products."""
+    model = _load(Model("llama", 2, 256), name, like).eval()
+    if name == "FLOP floor":
+        config, square = model.config, like.new_empty(2048, 2048).normal_()
+        weights = sum(linear.weight.numel() for linear in model.model.modules() if isinstance(linear, nn.Linear))
+        flops = 2 * length * (weights + config.num_hidden_layers * config.hidden_size * length)
+        whole, rest = divmod(flops // (2 * square.numel()), len(square))  # rows to multiply
+        return lambda: [len(rows @ square) for rows in [square] * whole + [square[:rest]]]
+    ids = torch.randint(256, (1, length), device=like.device)
+    return torch.no_grad()(lambda: model(ids, use_cache=True, logits_to_keep=1).logits)
+
+
 def whole_step(model: Model, name: str, batch: int, length: int, like: Tensor) -> Work:
     """Forward, loss and backward, without checkpointing."""
     ids = torch.randint(model.vocabulary, (batch, length), device=like.device)
@@ -121,7 +139,7 @@ class Clock:
         self.moments: list[float] = []
 
     def put(self, tokens: Tensor) -> None:
-        self.moments.append(time.perf_counter())
+        self.moments.append(now())
 
     def end(self) -> None:
         pass
