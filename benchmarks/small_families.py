@@ -108,4 +108,8 @@ def small_model(family: str, **changes: object) -> PreTrainedModel:
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1 or not parameter.any())
+        # Gemma 4 leaves the scale of its scores to these norms. Weights of 1 would magnify rounding in every layer.
+        for module in model.modules():
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                module.q_norm.weight *= module.head_dim**-0.5
     return model.eval()

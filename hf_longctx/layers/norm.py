@@ -11,6 +11,11 @@ from hf_longctx.ops.tensors import widen
 NORM_TYPES = ("rms", "offset_rms", "layer")
 
 
+def is_norm(module: nn.Module) -> bool:
+    """Whether a module is a norm of any family. They share no class, only a way of naming them."""
+    return "Norm" in type(module).__name__
+
+
 class Norm(nn.Module):
     """With `offset`, it scales by 1 + weight. That sum is not stored, because half precision would round it."""
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_longctx.layers.cost import Step
+from hf_longctx.layers.norm import is_norm
 from hf_longctx.models.stock.config import StockConfig
 from hf_longctx.models.stock.tiled_mlp import TILES, dense_mlps, inner_width, is_worth_tiling
 
@@ -65,7 +66,7 @@ def layer_bytes(model: PreTrainedModel, itemsize: int, tiled_tokens: int, on_cpu
         widths = sum(module.out_features for module in layer.modules() if isinstance(module, nn.Linear))
         widths += sum(_experts_per_token(model) * sum(p.shape[1:]) for _, p in expert_weights(layer))
         widths -= tiled_widths(layer, tiled_tokens, itemsize, on_cpu) * (TILES - 1) // TILES
-        norms = sum("Norm" in type(module).__name__ for module in layer.modules())
+        norms = sum(map(is_norm, layer.modules()))
         found.append(2 * widths * itemsize + 12 * norms * model.config.hidden_size)
     return found
 

@@ -49,6 +49,17 @@ def test_a_known_misreading_is_refused_with_a_way_that_works(family, extension, 
         check_served(lc.extend_context(config_of(family), 128, **extension), server)
 
 
+@pytest.mark.parametrize("family", ["granitemoehybrid", "falcon_h1"])
+def test_several_groups_in_mamba_are_refused_for_mlx_alone(family):
+    """mlx-lm 0.32 takes one norm over all of their channels."""
+    config = config_of(family)
+    config.update({"mamba2_groups": 2, "mamba2_norm": "after_gate"})
+    with pytest.raises(lc.InputError, match=r"groups together.*vllm.*transformers serve\.$"):
+        check_served(config, "mlx")
+    config.mamba2_groups = 1
+    check_served(config, "mlx")
+
+
 def test_what_has_not_been_checked_is_neither_refused_nor_promised():
     check_served(config_of("glm4"), "mlx")
     assert RUNS not in readings(config_of("glm4")).values()

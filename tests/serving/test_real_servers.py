@@ -82,7 +82,7 @@ def test_what_is_refused_for_mlx_is_another_model_there(family, method, cause, m
 
 @pytest.mark.parametrize(("family", "flags"), [("llama", ""), ("qwen3", "--full_layers 3"), ("llama", "--window 16")])
 def test_a_converted_decoder_gives_our_probabilities(family, flags, mlx, cli, tmp_path):
-    """llama.cpp misreads the windows and the Qwen3.5, so they are refused for it."""
+    """llama.cpp misreads the windows, so they are refused for it."""
     save_small(family, tmp_path / "source", num_hidden_layers=4)
     if family == "qwen3":  # with Qwen's own vocabulary
         save_small("qwen2", tmp_path / "qwen2")
@@ -94,7 +94,7 @@ def test_a_converted_decoder_gives_our_probabilities(family, flags, mlx, cli, tm
     reference = reference_of("out")
     reports = [compare_served(reference, Server(mlx, str(tmp_path / "plain")))]
     export = f"export out model.gguf --converter {CONVERTER} --outtype f32"
-    if flags:
+    if "window" in flags:
         assert "would not run this model" in cli(export, fails=True)
     else:
         cli(export)

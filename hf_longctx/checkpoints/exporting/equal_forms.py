@@ -10,6 +10,8 @@ from hf_longctx.checkpoints.families.family import Fields, Weights
 # MLX knows these text models only by the name of the multimodal model around them.
 _MLX_NAMES = {"qwen3_5_text": "qwen3_5"}
 _OF_THE_WHOLE = ("architectures", "tie_word_embeddings", "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
+# llama.cpp's converter takes these to rotate a quarter of each head, unless it finds another share.
+_QUARTER_ROTATED = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 
 
 def wants_own_form(server: str, family: str, config: PreTrainedConfig) -> bool:
@@ -18,6 +20,8 @@ def wants_own_form(server: str, family: str, config: PreTrainedConfig) -> bool:
         return family in (*_MLX_NAMES, "falcon_h1")
     if server == "llama.cpp" and family == "phi3":
         return config.rope_parameters["rope_type"] == "longrope"
+    if server == "llama.cpp" and family in _QUARTER_ROTATED:
+        return config.rope_parameters.get("partial_rotary_factor", 1) != 0.25
     return server == "llama.cpp" and family == "falcon_h1" and config.tie_word_embeddings
 
 
@@ -28,14 +32,16 @@ def untie_for_llama_cpp(model: PreTrainedModel) -> None:
         model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
 
 
-def repeat_scaling_for_llama_cpp(config: Fields) -> None:
-    """Edit a config.json, so that the converter finds Phi-3's scaling.
+def repeat_rope_for_llama_cpp(config: Fields) -> None:
+    """Edit a config.json, so that the converter finds Phi-3's scaling, and the share of a head that Qwen3.5 rotates.
 
-    It looks for `rope_scaling` in the config as transformers has read it, and transformers 5 renames that field.
+    It looks for their older names in the config as transformers has read it, and transformers 5 removes those.
     What stands under `lm_config` comes through as it is, and the converter adds it to the other fields.
     """
     if config["model_type"] == "phi3" and config.get("rope_scaling"):
         config["lm_config"] = {"rope_scaling": config["rope_scaling"]}
+    elif config["model_type"] in _QUARTER_ROTATED:
+        config["lm_config"] = {"partial_rotary_factor": config["rope_parameters"]["partial_rotary_factor"]}
 
 
 @torch.no_grad()

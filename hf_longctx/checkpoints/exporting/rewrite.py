@@ -11,7 +11,7 @@ from hf_longctx.checkpoints.exporting.equal_forms import (
     fold_multipliers_for_mlx,
     name_as_mistral,
     name_for_mlx,
-    repeat_scaling_for_llama_cpp,
+    repeat_rope_for_llama_cpp,
     untie_for_llama_cpp,
 )
 from hf_longctx.checkpoints.exporting.export import stock_config, to_stock
@@ -32,7 +32,7 @@ from hf_longctx.outputs.whole import new_folder
 
 # What gives an export the form that one server needs.
 _EDITS_OF_WEIGHTS = {"llama.cpp": untie_for_llama_cpp, "mlx": fold_multipliers_for_mlx}
-_EDITS_OF_CONFIG = {"llama.cpp": repeat_scaling_for_llama_cpp, "mlx": name_for_mlx}
+_EDITS_OF_CONFIG = {"llama.cpp": repeat_rope_for_llama_cpp, "mlx": name_for_mlx}
 
 
 class Rewritten(TypedDict):

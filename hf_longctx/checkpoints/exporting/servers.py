@@ -116,7 +116,7 @@ def check_served(config: BackboneConfig, server: str) -> None:
     others = [name for name in SERVERS if readings(config, name)[name] == RUNS]
     way = f"Serve it with {' or '.join([*others, 'transformers serve'])}"
     applied = _applied(server, _family(config)) or _NOTHING
-    is_owed_to_rope = config.uses_rope and _shape_needs(config) <= applied
+    is_owed_to_rope = config.uses_rope and _shape_needs(config) <= applied and not _rope_needs(config) <= applied
     if is_owed_to_rope and (methods := [name for name in FIXED_METHODS if _needs_of(name, config) <= applied]):
         way += f", or extend the original model with --method {' or '.join(methods)}"
     raise InputError(f"{server} {fault}, so it would not run this model. {way}.")
@@ -141,10 +141,14 @@ def _fault(server: str, config: BackboneConfig) -> str | None:
     phrases = [phrase for feature, phrase in _FEATURES.items() if feature in missing]
     if phrases:
         return f"does not apply {' or '.join(phrases)} in {family}"
-    # A small converted Qwen3 was 0.2 nats away there, and right in MLX. The cause is not known.
-    if (server, family) == ("llama.cpp", "qwen3_5_text") and config.rope.get("partial_rotary_factor", 1) == 1:
-        return f"gives other probabilities for a {family} that rotates whole heads, as a converted Qwen3 does"
+    if server == "mlx" and _normalises_groups(config):
+        return f"normalises all of Mamba-2's groups together in {family}"
     return None
+
+
+def _normalises_groups(config: BackboneConfig) -> bool:
+    """Whether Mamba-2's output has a norm for each of several groups."""
+    return getattr(config, "mamba2_groups", 1) > 1 and config.mamba2_norm != "none"
 
 
 def _needs_of(method: str, config: BackboneConfig) -> set[str]:

@@ -14,6 +14,7 @@ from hf_longctx.checkpoints.adapters.saving import OUR_FILE, saving_adapter
 from hf_longctx.checkpoints.adapters.stock_adapter import key_mapping, write_stock_form
 from hf_longctx.checkpoints.by_layer import Weights, merged_by_layer
 from hf_longctx.checkpoints.load import read_config
+from hf_longctx.layers.norm import is_norm
 from hf_longctx.messages import InputError, check_known
 from hf_longctx.models.causal_lm import CausalLM
 from hf_longctx.models.decoder import Decoder
@@ -102,7 +103,7 @@ class Lora(Edit):
     def _trained_in_full(self, model: PreTrainedModel, is_tied: bool) -> list[str]:
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         parts = {
-            "norms": [name for name, module in model.named_modules() if _is_norm(module)],
+            "norms": [name for name, module in model.named_modules() if _is_trainable_norm(module)],
             "embeddings": [_name_of(module, model) for module in ([table] if is_tied else [table, head])],
         }
         check_known("part to train", self.also_train, parts)
@@ -123,9 +124,8 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and "Router" not in type(module).__name__  # a router returns more
 
 
-def _is_norm(module: nn.Module) -> bool:
-    """Stock families share no class for their norms, only a way of naming them."""
-    return "Norm" in type(module).__name__ and next(module.parameters(recurse=False), None) is not None
+def _is_trainable_norm(module: nn.Module) -> bool:
+    return is_norm(module) and next(module.parameters(recurse=False), None) is not None
 
 
 def _has_other_tokens(adapted: PeftModel) -> bool:

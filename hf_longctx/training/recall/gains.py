@@ -14,9 +14,10 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from hf_longctx.checkpoints.by_layer import Weights, changed_by_layer
+from hf_longctx.layers.norm import is_norm
 from hf_longctx.ops.tensors import widen
 from hf_longctx.training.edits.edit import Edit
-from hf_longctx.training.recall.sites import Output, Site, find_sites, first_of, is_norm, with_first
+from hf_longctx.training.recall.sites import Output, Site, find_sites, first_of, with_first
 
 # Adam moves each parameter by about the learning rate. A head has many features, whose noise adds up.
 _FEATURE_SPEED = 0.5

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_longctx.layers.contract import Heads
+from hf_longctx.layers.norm import is_norm
 from hf_longctx.messages import InputError
 from hf_longctx.models.decoder import Decoder, evaluating, input_device
 
@@ -55,11 +56,6 @@ def first_of(output: Output) -> Tensor:
 
 def with_first(output: Output, first: Tensor) -> Output:
     return first if isinstance(output, Tensor) else (first, *output[1:])
-
-
-def is_norm(module: nn.Module) -> bool:
-    """Stock families share no class for their norms, only a way of naming them."""
-    return "Norm" in type(module).__name__
 
 
 def _short_pass(model: PreTrainedModel, watch: Callable[[Heads], None]) -> None:
