@@ -40,7 +40,7 @@ def verdict_on(
     state the same length, `source` is measured at the length that it really reads.
     """
     config = as_trained(read_config(source)[1])
-    lengths = config.context_length, read_config(str(folder))[1].context_length
+    lengths = config.attended_length, read_config(str(folder))[1].context_length
     dtype, longest = "float32" if device.type == "cpu" else "auto", max(lengths)
 
     def original() -> Reader:

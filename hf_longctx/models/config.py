@@ -38,6 +38,12 @@ class Reach:
     if TYPE_CHECKING:
         extension: dict[str, Any] | None
         max_position_embeddings: int
+        num_hidden_layers: int
+
+        def window_of(self, layer: int) -> int | None: ...
+
+        @property
+        def attention_layers(self) -> list[int]: ...
 
         @property
         def use_rope(self) -> bool: ...
@@ -54,6 +60,17 @@ class Reach:
     def length_limit(self) -> int | None:
         """The context length, if the model has RoPE outside a window. Nothing else sets a limit."""
         return self.context_length if self.use_rope and self.full_attention_layers else None
+
+    @property
+    def window_limit(self) -> int | None:
+        """The widest window, if all layers are attention with a window, as in Mistral 7B v0.1 and Phi-3-mini-4k."""
+        windows = [window for layer in self.attention_layers if (window := self.window_of(layer))]
+        return max(windows, default=None) if len(windows) == self.num_hidden_layers else None
+
+    @property
+    def attended_length(self) -> int:
+        """The context length, or less if windows hide all that lies further back."""
+        return min(self.context_length, self.window_limit or self.context_length)
 
 
 class BackboneConfig(PreTrainedConfig, Reach):

@@ -59,6 +59,17 @@ def test_extend_gives_a_verdict_on_request(cli, book):
     assert verdict["sentence"] in Path("out/README.md").read_text().replace("\\", "").replace("&#x27;", "'")
 
 
+def test_an_original_with_a_window_in_every_layer_is_measured_within_it(cli, book):
+    """At its stated length it sees few of the sources, and any model would keep up with it."""
+    model = lc.from_checkpoint("llama")
+    model.config.update({"max_position_embeddings": 768, "sliding_window": 512})
+    model.save_pretrained("llama")
+    options = "--data book.txt --samples 1 --json"
+    after_extending = cli(f"extend llama out --max-length 1024 --verdict {options}")["verdict"]
+    for verdict in (after_extending, cli(f"eval verdict llama out {options}")):
+        assert (verdict["original"]["length"], verdict["final"]["length"]) == (512, 1024)
+
+
 @pytest.mark.slow
 def test_the_verdicts_of_several_models_are_compared_on_one_card(cli, book):
     judged = "--verdict --data book.txt --samples 1 --json"

@@ -9,12 +9,13 @@ import torch
 import transformers
 
 import hf_longctx as lc
-from benchmarks.small_families import small_model
+from benchmarks.small_families import small_config, small_model
 from hf_longctx.data.encode import Encoder
 from hf_longctx.evaluation.quiz.question import Material
 from hf_longctx.evaluation.tasks import KINDS, words
 from hf_longctx.models.decoder import Decoder
-from hf_longctx.models.extension import as_trained, extension_fields
+from hf_longctx.models.extension import as_trained, extension_fields, is_trained
+from hf_longctx.models.stock.config import adopt_config
 from hf_longctx.training.recall import facts, questions
 from hf_longctx.training.recall.extension import recall_extensions
 from hf_longctx.training.recall.gains import HeadGains
@@ -189,6 +190,25 @@ def test_training_changes_only_attention(family):
     assert log[0].keys() >= {"step", "loss", *WEIGHTS}
 
 
+@pytest.mark.parametrize("family", ["mistral", "phi3"])
+def test_a_window_in_every_layer_is_the_teachers_length_and_is_lifted(family):
+    model = lc.from_checkpoint(small_model(family, max_position_embeddings=TRAINED, sliding_window=64).to(DEVICE))
+    ids = tokens(1, TRAINED)
+    lc.train_recall(model, tokenizer(), DOCUMENTS, steps=3)
+    assert model.config.attended_length == TRAINED and is_trained(model.config)
+    close(logits(model, ids), logits(as_stock(model, family), ids), 1e-4)
+
+
+def test_a_method_that_the_familys_config_cannot_state_is_not_tried():
+    methods = {found["method"] for found in recall_extensions(adopt_config(small_config("phimoe")), 128, None, None)}
+    assert methods == {"abf"}
+
+
+def test_queries_that_experts_give_are_refused():
+    with pytest.raises(lc.InputError, match="cannot change queries"):
+        HeadGains().attach(lc.from_checkpoint(small_model("jetmoe")))
+
+
 def test_training_brings_unseen_short_text_nearer_to_the_teacher():
     ids = tokens(8, TRAINED, seed=5)
     wanted = logits(original("llama"), ids).log_softmax(2)
@@ -280,7 +300,7 @@ def test_sharded_ranks_end_where_plain_ones_do(cli, tmp_path):
     ("config", "arguments", "message"),
     [
         (tiny_config("mamba1"), (64, None, None), "needs a model with RoPE"),
-        (tiny_config(sliding_window=8), (64, None, None), "no sliding window"),
+        (tiny_config(sliding_window=32), (32, None, None), "beyond its window"),
         (tiny_config("self_extend"), (32, None, None), "above its own 32"),
         (tiny_config(), (64, "dynamic", None), "one of llama3, yarn"),
         (tiny_config(), (64, None, {"factor": 2}), "needs a method"),

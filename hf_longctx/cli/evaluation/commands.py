@@ -92,7 +92,7 @@ def verdict(
     if first.vocabulary.get_vocab() != second.vocabulary.get_vocab():
         raise InputError("The two models have different tokenizers. If one serves both, name it with --tokenizer.")
     measure = partial(evaluation.measure_verdict, questions=items, samples=samples, read_all=read_all, seed=seed)
-    lengths = first.context_length(), second.context_length()
+    lengths = first.attended_length(), second.context_length()
     report = measure(first.load, second.load, documents, lengths, data=eval_run.data_names(data, questions))
     run.exit_status = NOT_PASSED if report["outcome"] == "failed" else 0
     return report

@@ -21,6 +21,7 @@ from hf_longctx.training.hybrid.ranking import cheapest_layers
 from hf_longctx.training.hybrid.rows import Rows
 from hf_longctx.training.hybrid.starts import start_students
 from hf_longctx.training.hybrid.students import Students
+from hf_longctx.training.recall.extension import practice_length
 from hf_longctx.training.recall.practice import Practice
 from hf_longctx.training.recall.text import Texts, own_texts
 
@@ -94,7 +95,7 @@ def hybrid_phases(
 
     A trial only times the steps, so it writes little text and ranks no layers.
     """
-    length = model.config.rope_fixed_up_to or model.config.context_length
+    length = practice_length(model.config)
     with evaluating(model), quick_products(model):
         written = own_texts(model, encoder, texts, length, 1 if is_trial else steps * rows_per_step, seed)
     # Writing a token costs as much as learning from it, so the user's text fills half of the model's own share.

@@ -9,6 +9,7 @@ from hf_longctx.ops.logprobs import CHUNK_BYTES, CPU_CHUNK_BYTES
 from hf_longctx.planning.cost import Cost, Passes
 from hf_longctx.planning.memory import cache_bytes
 from hf_longctx.training.recall import text
+from hf_longctx.training.recall.extension import practice_length
 from hf_longctx.training.recall.practice import MOST_HELD, QUIZ_TOKENS, ROW_KINDS, STORED_TOKENS, TEXT_TOKENS
 from hf_longctx.training.recall.reading import SAMPLED_KEYS
 from hf_longctx.training.recall.start import TRIAL_ROWS, TRIAL_TEXTS
@@ -26,8 +27,7 @@ def recall_cost(
     config: BackboneConfig, extensions: int, steps: int, on_cpu: bool, rows: int, devices: int, batch: int = 1
 ) -> Cost:
     """`config` is the model as it comes. `rows` are those of all steps on each device, in batches of `batch`."""
-    teacher = as_trained(config)
-    longest = teacher.rope_fixed_up_to or teacher.context_length
+    longest = practice_length(as_trained(config))
     rounds = on_cpu and cpu_has_bfloat16() and is_made_for_bfloat16(config)
     layer_heads = len(config.attention_layers) * config.num_attention_heads
     itemsize, all_rows = 4 if on_cpu and not rounds else 2, rows * devices  # every device prepares for all

@@ -1,11 +1,12 @@
 """Lists the RoPEs that recall training chooses from. Each is one that the family's servers apply."""
 
+import copy
 from typing import Any
 
 from hf_longctx.checkpoints.exporting.servers import FIXED_METHODS, served_methods
 from hf_longctx.messages import InputError
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.models.extension import Extension, as_trained
+from hf_longctx.models.extension import Extension, as_trained, set_extension
 
 SHORTEST_TEACHER = 32
 # A pair that turns fewer times than the first number in the trained length is slowed in full, and one that turns more
@@ -18,23 +19,39 @@ def recall_extensions(
     config: BackboneConfig, max_length: int | None, method: str | None, params: dict[str, Any] | None
 ) -> list[Extension]:
     """The extensions to try. There is none if the model is to keep the RoPE that it was trained with."""
-    if config.length_limit is None and not (config.extension and as_trained(config).length_limit):
-        raise InputError("Recall training needs a model with RoPE in attention that has no sliding window.")
+    teacher, max_length = as_trained(config), max_length or config.context_length
+    length = teacher.attended_length
+    lifts_window = teacher.uses_rope and teacher.window_limit is not None and length < max_length
+    if teacher.length_limit is None and not lifts_window:
+        raise InputError("Recall training needs a model with RoPE in full attention, or a length beyond its window.")
     if method is not None and method not in FIXED_METHODS:
         raise InputError(f"Recall training gives stock weights, so its method is one of {', '.join(FIXED_METHODS)}.")
-    teacher, max_length = as_trained(config), max_length or config.context_length
-    length = teacher.context_length
     if length < SHORTEST_TEACHER:
         raise InputError(f"Recall training needs a model that reads at least {SHORTEST_TEACHER} tokens.")
     if method is not None:
         return [{"max_length": max_length, "method": method, **(params or {})}]
     if params:
         raise InputError("method_params needs a method.")
-    if max_length <= length < config.context_length:
+    if max_length <= length < config.context_length and config.extension:
         raise InputError(f"This model has an untrained extension. Give a max_length above its own {length:,} tokens.")
     if max_length <= length:
         return []
-    return [{"max_length": max_length} | choice for choice in _choices(teacher, max_length / length)]
+    extensions = [{"max_length": max_length} | choice for choice in _choices(teacher, max_length / length)]
+    return [extension for extension in extensions if _takes(config, extension)] or extensions[:1]  # which says why not
+
+
+def practice_length(teacher: BackboneConfig) -> int:
+    """The longest row that the teacher reads whole, and under one RoPE."""
+    return min(teacher.attended_length, teacher.rope_fixed_up_to or teacher.context_length)
+
+
+def _takes(config: BackboneConfig, extension: Extension) -> bool:
+    """Whether the family's config can state the extension. PhiMoE's has no YaRN."""
+    try:
+        set_extension(copy.deepcopy(config), **extension)
+    except InputError:
+        return False
+    return True
 
 
 def _choices(teacher: BackboneConfig, factor: float) -> list[Extension]:

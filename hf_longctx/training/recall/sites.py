@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_longctx.layers.contract import Heads
+from hf_longctx.layers.mixers.conv import CausalConv
 from hf_longctx.layers.norm import is_norm
 from hf_longctx.messages import InputError
 from hf_longctx.models.decoder import Decoder, evaluating, input_device
@@ -77,8 +78,11 @@ def _sites_of(heads: Heads, outputs: dict[nn.Module, Tensor], names: dict[nn.Mod
     sites = []
     gradients = torch.autograd.grad(heads.q.sum(), [outputs[part] for part in parts], allow_unused=True)
     for part, gradient in zip(parts, gradients):
-        if gradient is not None:
-            shape = part.get_parameter("weight").shape if is_norm(part) else gradient.shape[-1:]
-            sites.append(Site(names[part], True, (gradient != 0).reshape(-1, *shape).any(0), heads.q.shape[3]))
+        if gradient is None:
+            continue
+        if not (is_norm(part) or isinstance(part, nn.Linear | CausalConv)):
+            raise InputError(f"Recall training cannot change queries that come from a {type(part).__name__}.")
+        shape = part.get_parameter("weight").shape if is_norm(part) else gradient.shape[-1:]
+        sites.append(Site(names[part], True, (gradient != 0).reshape(-1, *shape).any(0), heads.q.shape[3]))
     last = projections[-1]
     return [*sites, Site(names[last], False, torch.ones(last.in_features, dtype=torch.bool), heads.v.shape[3])]

@@ -18,7 +18,7 @@ from hf_longctx.models.windows import windows_lifted
 from hf_longctx.training.engine import ranks
 from hf_longctx.training.engine.phases import Numbers, Phase, train_in_memory
 from hf_longctx.training.engine.trainer import LongCtxTrainer
-from hf_longctx.training.recall.extension import recall_extensions
+from hf_longctx.training.recall.extension import practice_length, recall_extensions
 from hf_longctx.training.recall.gains import HeadGains
 from hf_longctx.training.recall.loss import RecallLoss
 from hf_longctx.training.recall.practice import Practice
@@ -109,7 +109,7 @@ class _Run:
 
     def __post_init__(self) -> None:
         teacher = as_trained(self.model)
-        self.teacher_length = teacher.rope_fixed_up_to or teacher.context_length
+        self.teacher_length = practice_length(teacher)
         self.loss = RecallLoss(HeadGains(), extension_fields(teacher))
 
     def prepare(self, trainer: LongCtxTrainer) -> None:

@@ -64,7 +64,8 @@ def _found_by_next(plans: list[StagePlan], first: BackboneConfig) -> BackboneCon
 def _needs_recall(recipe: Recipe, number: int, config: BackboneConfig) -> bool:
     """Whether that stage would extend a trained model, and no recall stage of the recipe's own follows."""
     length = recipe.stages[number - 1].stage.max_length or 0
-    if config.length_limit is None or length <= config.context_length or (recipe.run.model is None and number == 1):
+    is_limited = config.length_limit or (config.uses_rope and config.window_limit)
+    if not is_limited or length <= config.context_length or (recipe.run.model is None and number == 1):
         return False
     return not any(settings.stage.objective == "recall" for settings in recipe.stages[number - 1 :])
 
