@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import hf_longctx as lc
 from tests.data.test_documents import write_docx, write_pdf
 from tests.data.writer_server import rooms, serving
-from tests.helpers import ROOT, SMOL, close, logits, stock, tokenizer, tokens
+from tests.helpers import ROOT, close, logits, stock, tokenizer, tokens
 from tests.serving.programs import running
 
 
@@ -29,6 +30,7 @@ def write_documents():
     write_docx("documents/notes.docx", rooms("w", 3).split("\n\n"))
     Path("documents/page.html").write_text("<p>" + rooms("h", 3).replace("\n\n", "</p><p>") + "</p>")
     Path("documents/book.txt").write_text(rooms("t", 3))
+    shutil.copytree("documents", "unseen")
 
 
 @pytest.mark.slow
@@ -41,14 +43,13 @@ def test_from_a_folder_to_a_server(cli, tmp_path, monkeypatch):
     write_documents()
 
     with serving() as writer:
-        steps = commands({f"{SMOL}-Instruct": "chat", "16k": "512", "http://127.0.0.1:8080/v1": writer.url})
+        smaller = {"HuggingFaceTB/SmolLM-135M-Instruct": "chat", "8k": "512", "recall": "recall --max_steps 4"}
+        steps = commands(smaller | {"http://127.0.0.1:8080/v1": writer.url})
         shown = "".join(cli("", *words[1:]) for words in steps if words[0] == "hf-longctx")
     by_program = {words[0]: words[1:] for words in steps}
     assert by_program.keys() == {"pip", "llama-server", "hf-longctx", "transformers", "curl"}
 
-    records = [
-        json.loads(line) for name in ("train", "test") for line in Path(f"{name}.jsonl").read_text().splitlines()
-    ]
+    records = [json.loads(line) for line in Path("test.jsonl").read_text().splitlines()]
     assert {Path(r["model_written"]["document"]).suffix for r in records} == {".pdf", ".docx", ".html", ".txt"}
     assert all(sign in shown for sign in ("4 documents", "Forecast", "Every answer is in", "> When?"))
     tuned, ids = lc.from_checkpoint("runs/mine"), tokens(1, 300).cpu()
