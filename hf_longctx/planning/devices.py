@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import psutil
 import torch
+from torch import Tensor
 
 from hf_longctx.messages import unknown
+from hf_longctx.ops.linear import product
 
 # The share that training is assumed to reach: of a GPU's published rate, and of the measured rate of a plain product.
 OF_PUBLISHED, OF_MEASURED = 0.4, 0.6
@@ -55,13 +57,17 @@ def memory_of(device: torch.device) -> int | None:
 
 
 def rate_of(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOPs a second that training is expected to reach. On a CPU, bfloat16 speeds up only the products."""
-    products = _product_rate(device, dtype)
-    usual = _product_rate(device, torch.float32) if device.type == "cpu" and dtype != torch.float32 else products
+    """The FLOPs a second that training is expected to reach.
+
+    On a CPU, the work beside the products follows the cores' best rate in float32. Neither bfloat16 nor a slow library
+    of products changes that.
+    """
+    products = _product_rate(device, dtype, torch.matmul)
+    usual = _product_rate(device, torch.float32, product) if device.type == "cpu" else products
     return 1 / (1 / products + (1 / OF_MEASURED - 1) / usual)
 
 
-def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
+def _product_rate(device: torch.device, dtype: torch.dtype, of: Callable[[Tensor, Tensor], Tensor]) -> float:
     on_cpu = device.type == "cpu"
     size = 768 if on_cpu else 4096
     left, right = torch.full((2, size, size), 0.5, dtype=dtype, device=device)
@@ -70,7 +76,7 @@ def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
         return time.process_time() / torch.get_num_threads() if on_cpu else time.perf_counter()
 
     def multiply() -> None:
-        (left @ right)[0, 0].item()  # waits for the device
+        of(left, right)[0, 0].item()  # waits for the device
 
     multiply()
     count, began = 0, now()
