@@ -4,5 +4,6 @@ objective: hybrid
 keep: 0.5
 max_steps: 120
 
-data: builtin:reference  # Python's language reference; better, your own files and folders
+# The new layers learn only the kind of text that they see, so put your own files and folders here.
+data: builtin:reference  # Python's language reference
 output_dir: runs/hybrid-quick
