@@ -1,6 +1,7 @@
 """Small random models of odd sizes, and comparisons."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -202,3 +203,12 @@ def torchrun(*arguments, ranks=2, cwd=ROOT):
         env["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, *launcher.split(), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=400)
+
+
+def stop_before(checkpoint):
+    """Leave the finished run in `out` as if it had stopped before this checkpoint. Return the weights that it had."""
+    unbroken = Path("out/model.safetensors").read_bytes()
+    shutil.rmtree(Path("out", checkpoint))
+    for name in ("report.json", "model.safetensors"):
+        Path("out", name).unlink()
+    return unbroken

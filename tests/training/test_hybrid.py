@@ -1,7 +1,6 @@
 """From a decoder to a hybrid."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ from hf_longctx.training.hybrid.losses import layer_loss, model_loss
 from hf_longctx.training.hybrid.muon import Muon
 from hf_longctx.training.hybrid.train import hybrid_phases
 from hf_longctx.training.recall.text import Texts
-from tests.helpers import close, logits, stock, tiny, tokenizer, tokens, torchrun
+from tests.helpers import close, logits, stock, stop_before, tiny, tokenizer, tokens, torchrun
 
 PROSE = "In 1871 the engineer Ada Whitlock finished a lighthouse on Skerry Point, where it guided the herring fleet. "
 DOCUMENTS = [{"input_ids": tokenizer()(PROSE * 9, add_special_tokens=False).input_ids}]
@@ -107,10 +106,7 @@ def test_a_step_of_muon_has_the_direction_of_torch_s():
 def test_a_stopped_stage_resumes_to_the_same_weights(cli, caplog):
     line = f"{LINE} --max_steps 8 --save_steps 2 --output_dir out --json"
     cli(line)
-    unbroken = Path("out/model.safetensors").read_bytes()
-    shutil.rmtree("out/phase-2/checkpoint-4")
-    for name in ("report.json", "model.safetensors"):
-        Path("out", name).unlink()
+    unbroken = stop_before("phase-2/checkpoint-4")
     cli(f"{line} --resume")
     assert "out/phase-2/checkpoint-2" in caplog.text and Path("out/model.safetensors").read_bytes() == unbroken
 

@@ -1,7 +1,6 @@
 import itertools
 import random
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,7 @@ from hf_longctx.training.recall.practice import Practice, Row
 from hf_longctx.training.recall.reading import NOTHING_STORED, read_spread, stored_keys
 from hf_longctx.training.recall.text import Texts, own_texts
 from tests.flash import Calls
-from tests.helpers import DEVICE, close, logits, stock, tiny, tiny_config, tokenizer, tokens, torchrun
+from tests.helpers import DEVICE, close, logits, stock, stop_before, tiny, tiny_config, tokenizer, tokens, torchrun
 
 TRAINED = 256
 PROSE = "In 1871 the engineer Ada Whitlock finished a lighthouse on Skerry Point, where it guided the herring fleet. "
@@ -261,10 +260,7 @@ def test_a_stopped_stage_resumes_to_the_same_weights(cli, caplog, flag):
     line = "train --model llama --objective recall --max_length 128 --data texts --eval_documents 0 --use_cpu"
     line += f" --max_steps 4 --save_steps 2 --output_dir out --json {flag}"
     cli(line)
-    unbroken = Path("out/model.safetensors").read_bytes()
-    shutil.rmtree("out/checkpoint-4")
-    for name in ("report.json", "model.safetensors"):
-        Path("out", name).unlink()
+    unbroken = stop_before("checkpoint-4")
     cli(f"{line} --resume")
     assert "Resuming from out/checkpoint-2" in caplog.text and Path("out/model.safetensors").read_bytes() == unbroken
 

@@ -6,12 +6,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hf_longctx.checkpoints.families.family import Fields, Weights
+from hf_longctx.checkpoints.families.recurrent.qwen_delta import QWEN_HYBRIDS
 
 # MLX knows these text models only by the name of the multimodal model around them.
 _MLX_NAMES = {"qwen3_5_text": "qwen3_5"}
 _OF_THE_WHOLE = ("architectures", "tie_word_embeddings", "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 # llama.cpp's converter takes these to rotate a quarter of each head, unless it finds another share.
-_QUARTER_ROTATED = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_QUARTER_ROTATED = QWEN_HYBRIDS
 
 
 def wants_own_form(server: str, family: str, config: PreTrainedConfig) -> bool:

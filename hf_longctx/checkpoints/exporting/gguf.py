@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hf_longctx.checkpoints.exporting.modelfile import modelfile
 from hf_longctx.checkpoints.exporting.rewrite import Rewritten, rewrite
-from hf_longctx.checkpoints.families.recurrent.qwen_delta import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
+from hf_longctx.checkpoints.families.recurrent.qwen_delta import QWEN_HYBRIDS
 from hf_longctx.hub.tokenizer import load_tokenizer
 from hf_longctx.messages import InputError, logger
 from hf_longctx.outputs.whole import locked, whole_file, write_bytes
@@ -20,7 +20,7 @@ _CONVERTER = "convert_hf_to_gguf.py"
 _METADATA_EDITOR = "gguf-py/gguf/scripts/gguf_new_metadata.py"
 _STOP_SLOTS = ("eos", "eot", "eom")  # where a GGUF file can state a stop token. The converter fills only the first.
 # The converter looks for a layer that guesses further tokens in these, and an export has none.
-_WITHOUT_MTP = (QWEN3_5.name, QWEN3_5_MOE.name, QWEN3_NEXT.name)
+_WITHOUT_MTP = QWEN_HYBRIDS
 
 
 class Converted(Rewritten):

@@ -84,7 +84,7 @@ class EvalRun:
     def attended_length(self) -> int:
         """How far back the model can look as it comes. Windows in all layers make that less than it states."""
         config = read_config(self.model, {"revision": self.revision})[1].get_text_config()
-        return min(self.context_length(), getattr(config, "window_limit", None) or self.context_length())
+        return config.attended_length if getattr(config, "window_limit", None) else self.context_length()
 
     def paired_with(self, tuned: str) -> tuple["EvalRun", "EvalRun"]:
         """The runs of this model as the original, and of a tuned one, which takes the extension and the name."""

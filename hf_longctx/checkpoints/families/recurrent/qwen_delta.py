@@ -81,3 +81,4 @@ QWEN3_NEXT = replace(
     write=_write_next,
     inside=None,
 )
+QWEN_HYBRIDS = (QWEN3_5.name, QWEN3_5_MOE.name, QWEN3_NEXT.name)
