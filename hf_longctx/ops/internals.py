@@ -34,11 +34,12 @@ def may_use_amx() -> bool:
 
 @functools.cache
 def onednn_is_quicker() -> bool:
-    """Whether oneDNN beats torch's own float32 product. That is MKL's, which takes a slow path on AMD's CPUs."""
+    """Whether oneDNN beats torch's own float32 product. That is MKL's, which leaves AVX-512 unused on AMD's CPUs."""
     info = Path("/proc/cpuinfo")
     is_amd = "AuthenticAMD" in (info.read_text() if info.is_file() else platform.processor())
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return is_amd and has_both and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and has_both and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
