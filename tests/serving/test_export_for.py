@@ -54,7 +54,7 @@ def test_several_groups_in_mamba_are_refused_for_mlx_alone(family):
     """mlx-lm 0.32 takes one norm over all of their channels."""
     config = config_of(family)
     config.update({"mamba2_groups": 2, "mamba2_norm": "after_gate"})
-    with pytest.raises(lc.InputError, match=r"groups together.*vllm.*transformers serve\.$"):
+    with pytest.raises(lc.InputError, match=r"a norm for each of Mamba-2's groups.*vllm.*transformers serve\.$"):
         check_served(config, "mlx")
     config.mamba2_groups = 1
     check_served(config, "mlx")

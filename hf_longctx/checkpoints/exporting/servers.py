@@ -33,6 +33,7 @@ _FEATURES = {
     "two bases": "the RoPE base of the layers that have a window",
     "activation": "an activation other than SiLU",
     "own mamba": "a mamba_expand other than 2, or limits on Mamba's step",
+    "groups": "a norm for each of Mamba-2's groups",
     "period": "another spacing of the layers with full attention than the published one",
     "order": "an uneven spacing of the layers with full attention",
 }
@@ -40,7 +41,8 @@ _NOTHING = set[str]()
 _BASE = {"base"}
 _SCALED = {"base", "linear", "yarn"}
 _MOST = _SCALED | {"llama3", "longrope", "ramp", "own mamba", "period"}
-_ALL = _MOST | {"scale", "order"}
+_GROUPS = {"groups"}
+_ALL = _MOST | _GROUPS | {"scale", "order"}
 _WINDOW = {"window"}
 _LAYERED = {"window", "two bases"}
 _GEMMA4 = _BASE | _LAYERED
@@ -64,9 +66,9 @@ _APPLIED: dict[str, tuple[set[str] | None, ...]] = {
     "phi3": (_BASE | {"longrope"}, _ALL | _WINDOW, _MOST, _BASE | {"longrope"}),
     "olmo3": (_SCALED | _WINDOW, _ALL | _LAYERED, None, _MOST | _WINDOW | {"order"}),
     "lfm2": (_SCALED, _ALL, _MOST, _BASE),
-    "falcon_h1": (_BASE, _ALL, _MOST, _MOST),
-    "granitemoehybrid": (_SCALED, _ALL, _MOST, _BASE | {"own mamba"}),
-    "bamba": (_SCALED, _ABSENT, None, _ABSENT),
+    "falcon_h1": (_BASE | _GROUPS, _ALL, _MOST | _GROUPS, _MOST),
+    "granitemoehybrid": (_SCALED | _GROUPS, _ALL, _MOST | _GROUPS, _BASE | {"own mamba"}),
+    "bamba": (_SCALED | _GROUPS, _ABSENT, None, _ABSENT),
     "gpt_neox": (_NOTHING, _ALL, None, _BASE),
     "falcon": (_NOTHING, _ALL, None, _ABSENT),
     "stablelm": (_NOTHING, _ALL, _BASE, _BASE),
@@ -139,16 +141,7 @@ def _fault(server: str, config: BackboneConfig) -> str | None:
         return f"does not know {family}"
     missing = (_rope_needs(config) | _shape_needs(config)) - applied
     phrases = [phrase for feature, phrase in _FEATURES.items() if feature in missing]
-    if phrases:
-        return f"does not apply {' or '.join(phrases)} in {family}"
-    if server == "mlx" and _normalises_groups(config):
-        return f"normalises all of Mamba-2's groups together in {family}"
-    return None
-
-
-def _normalises_groups(config: BackboneConfig) -> bool:
-    """Whether Mamba-2's output has a norm for each of several groups."""
-    return getattr(config, "mamba2_groups", 1) > 1 and config.mamba2_norm != "none"
+    return f"does not apply {' or '.join(phrases)} in {family}" if phrases else None
 
 
 def _needs_of(method: str, config: BackboneConfig) -> set[str]:
@@ -201,6 +194,7 @@ def _shape_needs(config: BackboneConfig) -> set[str]:
         "window": window is not None and window < config.context_length,
         "activation": isinstance(config, BackboneConfig) and config.hidden_act not in ("silu", "swish"),
         "own mamba": is_bamba and (config.mamba_expand, config.mamba2_dt_min, config.mamba2_dt_max) != (2, 0, None),
+        "groups": getattr(config, "mamba2_groups", 1) > 1 and config.mamba2_norm != "none",
         "period": family in _PUBLISHED_PERIODS and period not in (None, _PUBLISHED_PERIODS[family]),
         "order": family in _PUBLISHED_PERIODS and period is None,
     }
