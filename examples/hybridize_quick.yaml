@@ -2,8 +2,8 @@
 model: HuggingFaceTB/SmolLM-135M
 objective: hybrid
 keep: 0.5
-max_steps: 120
+max_steps: 80
 
-# The new layers learn only the kind of text that they see, so put your own files and folders here.
+# The model writes most of the text itself. For the rest, put your own files and folders here.
 data: builtin:reference  # Python's language reference
 output_dir: runs/hybrid-quick

@@ -12,9 +12,11 @@ from hf_longctx.checkpoints.exporting.servers import RUNS
 from hf_longctx.data.encode import Encoder
 from hf_longctx.training.hybrid.design import Design
 from hf_longctx.training.hybrid.forms import assemble
-from hf_longctx.training.hybrid.losses import layer_loss, model_loss
+from hf_longctx.training.hybrid.losses import read_as_teacher
 from hf_longctx.training.hybrid.muon import Muon
+from hf_longctx.training.hybrid.starts import start_students
 from hf_longctx.training.hybrid.train import hybrid_phases
+from hf_longctx.training.recall.practice import Row
 from hf_longctx.training.recall.text import Texts
 from tests.helpers import close, logits, stock, stop_before, tiny, tokenizer, tokens, torchrun
 
@@ -28,6 +30,7 @@ CASES = [
     ("llama", {}, None, "bamba"),
     ("qwen2", {"use_sliding_window": False}, None, "granitemoehybrid"),
     ("qwen3", {"attention_bias": True}, None, "qwen3_5_text"),
+    ("llama", PLAIN | {"head_dim": 40}, None, "granitemoehybrid"),  # it has more values than Mamba-2 has channels
     ("llama", PLAIN, 8, "ministral"),
     ("qwen3", {}, 8, "qwen3"),
 ]
@@ -70,14 +73,31 @@ def test_each_phase_lowers_its_loss_on_unseen_rows(family, window):
     model = decoder(family)
     edit, phases = started(model, full_layers=[1], window=window)
     edit.attach(model.requires_grad_(False))
-    for phase, loss in zip(phases, (layer_loss, model_loss)):
-        unseen, optimizer = [phase.data[number] for number in (100, 101)], Muon(model.parameters(), 0.005)
-        before = loss(edit, model, unseen)["loss"].item()
+    assert len(phases) == (1 if family == "llama" else 2)  # Mamba-2 has learned alone in its start
+    for phase in phases:
+        unseen, optimizer = [phase.data[number] for number in (100, 101)], Muon(model, 0.005)
+        before = phase.loss(model, unseen)["loss"].item()
         for number in range(12):
             phase.loss(model, [phase.data[number]])["loss"].backward()
             optimizer.step()
             optimizer.zero_grad()
-        assert loss(edit, model, unseen)["loss"] < before < 1  # an output of zero would have the error 1
+        assert phase.loss(model, unseen)["loss"] < before < 1  # an output of zero would have the error 1
+
+
+@pytest.mark.parametrize("head_dim", [12, 20])  # Mamba-2's heads are as wide, or a fifth of it
+def test_mamba_s_start_learns_attention_that_averages_three_tokens(head_dim):
+    model = decoder("mistral", head_dim=head_dim, sliding_window=3, max_position_embeddings=256)
+    model.model.layers[0].mixer.q_proj.weight.data.zero_()
+    model.model.embed_tokens.weight.data[:, 0] = 1  # trained models have such a constant, and the gates need one
+    rows = [Row(ids, list(range(256))) for ids in tokens(24, 256).tolist()]
+
+    def error_on_unseen_rows(rehearsals):
+        config, lessons = Design().config_for(model.config, [0]), []
+        student = start_students(model, config, [0], rows[:20], rehearsals)[0]
+        read_as_teacher(model, rows[20:], [0], lessons.append)
+        return lessons[0].error(student.plain())
+
+    assert error_on_unseen_rows(150) < error_on_unseen_rows(0) / 3
 
 
 @pytest.mark.parametrize("needed", [0, 2])
@@ -93,8 +113,9 @@ def test_the_layer_that_matters_keeps_its_attention(needed):
 
 
 def test_a_step_of_muon_has_the_direction_of_torch_s():
-    ours, theirs = (torch.nn.Parameter(torch.eye(12, 20)) for _ in range(2))
-    optimizers = [Muon([ours], 0.1), torch.optim.Muon([theirs], 0.1, weight_decay=0, momentum=0.8)]
+    layer = torch.nn.Linear(20, 12)
+    ours, theirs = layer.weight, torch.nn.Parameter(torch.eye(12, 20))
+    optimizers = [Muon(layer, 0.1), torch.optim.Muon([theirs], 0.1, weight_decay=0, momentum=0.8)]
     for gradient in torch.randn(2, 12, 20):
         ours.data, theirs.data = torch.eye(12, 20), torch.eye(12, 20)
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()
@@ -103,12 +124,14 @@ def test_a_step_of_muon_has_the_direction_of_torch_s():
     close(ours - torch.eye(12, 20), theirs - torch.eye(12, 20), 0.1)  # torch's is in bfloat16
 
 
-def test_a_stopped_stage_resumes_to_the_same_weights(cli, caplog):
-    line = f"{LINE} --max_steps 8 --save_steps 2 --output_dir out --json"
+@pytest.mark.parametrize(("flags", "folder"), [("--max_steps 4", ""), ("--max_steps 8 --window 8", "phase-2/")])
+def test_a_stopped_stage_resumes_to_the_same_weights(flags, folder, cli, caplog):
+    stock("llama", eos_token_id=0, bos_token_id=None, **PLAIN).save_pretrained("llama")
+    line = f"{LINE} {flags} --save_steps 2 --output_dir out --json"
     cli(line)
-    unbroken = stop_before("phase-2/checkpoint-4")
+    unbroken = stop_before(f"{folder}checkpoint-4")
     cli(f"{line} --resume")
-    assert "out/phase-2/checkpoint-2" in caplog.text and Path("out/model.safetensors").read_bytes() == unbroken
+    assert f"out/{folder}checkpoint-2" in caplog.text and Path("out/model.safetensors").read_bytes() == unbroken
 
 
 @pytest.mark.parametrize(

@@ -117,8 +117,8 @@ def test_questions_are_made_of_the_text_in_any_script(text):
 
 def test_the_model_s_own_texts_follow_the_seed_and_go_on_without_special_tokens():
     model, encoder, texts = original("llama"), Encoder(tokenizer()), Texts([DOCUMENTS])
-    written = own_texts(model, encoder, texts, 64, 8, seed=1)
-    assert written == own_texts(model, encoder, texts, 64, 8, seed=1) != own_texts(model, encoder, texts, 64, 8, seed=2)
+    written = own_texts(model, encoder, texts, 16, 4, seed=1)
+    assert written == own_texts(model, encoder, texts, 16, 4, seed=1) != own_texts(model, encoder, texts, 16, 4, seed=2)
     assert len(written) == 4 and not {t for text in written for t in text[-16:]} & set(tokenizer().all_special_ids)
 
 

@@ -5,30 +5,43 @@ from transformers import TrainingArguments
 
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.planning.cost import Cost, Passes
+from hf_longctx.training.hybrid.budget import RANKING_ROWS, Budget, Start
 from hf_longctx.training.hybrid.design import Design
-from hf_longctx.training.hybrid.train import FITTING_SHARE, RANKING_ROWS, starting_rows
+from hf_longctx.training.hybrid.rows import ADDED_TOKENS, PLAIN_TOKENS
+from hf_longctx.training.recall.text import own_size
 
-_USUAL_ROW, _LONGEST_ROW, _WRITTEN_TEXT = 770, 1100, 128  # tokens
+_USUAL_ROW, _LONGEST_ROW = 770, 1100  # tokens
 _TRAINED_BYTES = 12  # of a weight in float32, its gradient and its momentum
+_REHEARSAL = 0.7  # of a pass through one layer
 
 
 def hybrid_cost(decoder: BackboneConfig, design: Design, args: TrainingArguments) -> Cost:
     replaced, layers = design.replaced(decoder), decoder.num_hidden_layers
-    with torch.device("meta"):
-        mixer = design.planned(decoder).layer(replaced[0]).mixer.build()
-    assert mixer is not None
-    weights = sum(parameter.numel() for parameter in mixer.parameters())
+    share, batch, batches = len(replaced) / layers, args.train_batch_size, args.gradient_accumulation_steps
+    budget = Budget.of(decoder, design, args.max_steps, batch * batches * args.world_size)
 
-    batch, tokens = args.train_batch_size, min(_USUAL_ROW, decoder.context_length)
-    batches = args.max_steps * args.gradient_accumulation_steps
-    teaching = Passes(batches, tokens, rows=batch, scored=1 - FITTING_SHARE)
-    fitting = Passes(FITTING_SHARE * batches, tokens, True, batch, layers=len(replaced) / layers / 2, scored=0)
-    training = Passes((1 - FITTING_SHARE) * batches, tokens, True, batch)
+    tokens = min(_USUAL_ROW, decoder.context_length)
+    teaching = Passes(args.max_steps * batches, tokens, rows=batch, scored=budget.distilling / args.max_steps)
+    fitting = Passes(budget.fitting * batches, tokens, True, batch, layers=share / 2, scored=0)
+    distilling = Passes(budget.distilling * batches, tokens, True, batch)
     longest = Passes(0, min(_LONGEST_ROW, decoder.context_length), True, batch)  # which sets the memory
 
-    writing = Passes(batches * batch * args.world_size / 2, _WRITTEN_TEXT)
-    starting = Passes(4, tokens, rows=starting_rows(decoder), scored=0)  # solving takes three passes' time
-    trials = RANKING_ROWS * (layers + len(replaced)) if design.full_layers is None else 0
-    ranking = Passes(trials, tokens, layers=0.6, scored=0.3)
+    besides = [Passes(budget.own_texts, own_size(decoder.context_length)), *_starting(decoder, budget.to_keep, share)]
+    if design.full_layers is None:
+        trials = Passes(RANKING_ROWS * (layers + len(replaced)), tokens, layers=0.6, scored=0.5)
+        besides += [*_starting(decoder, budget.to_rank, 1), trials]
+
+    # Mamba-2 trains only a copy of attention's values and output, which is smaller than attention.
+    with torch.device("meta"):
+        mixer = (decoder if design.makes_mamba(decoder) else design.planned(decoder)).layer(replaced[0]).mixer.build()
+    assert mixer is not None
+    weights = sum(parameter.numel() for parameter in mixer.parameters())
     held = weights * max(_TRAINED_BYTES * len(replaced), 4 * layers) + 4 * decoder.hidden_size**2 * layers
-    return Cost(args.max_steps, [teaching, fitting, training, longest], [writing, starting, ranking], held)
+    return Cost(args.max_steps, [teaching, fitting, distilling, longest], besides, held)
+
+
+def _starting(decoder: BackboneConfig, start: Start, share: float) -> list[Passes]:
+    """The teacher reads the rows, and that share of the layers then solves or rehearses on them."""
+    tokens = min(PLAIN_TOKENS, decoder.context_length) + ADDED_TOKENS
+    reading = Passes(1 + share, tokens, rows=start.rows, scored=0)
+    return [reading, Passes(start.rehearsals * _REHEARSAL, tokens, layers=share, scored=0)]

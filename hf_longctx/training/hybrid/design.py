@@ -37,6 +37,9 @@ class Design(Settings):
             raise InputError(f"Some of the layers 0 to {len(layers) - 1} must keep full attention, and some must not.")
         return sorted(set(layers) - full)
 
+    def makes_mamba(self, decoder: BackboneConfig) -> bool:
+        return self.window is None and not decoder.qk_norm
+
     def config_for(self, decoder: BackboneConfig, replaced: Collection[int]) -> BackboneConfig:
         return forms.hybrid_config(decoder, replaced, self.window)
 

@@ -1,12 +1,13 @@
 """Muon (Jordan et al., 2024) for matrices, and Adam for the other weights, as one optimiser."""
 
-from collections.abc import Iterable
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hf_longctx.ops.internals import cpu_has_bfloat16
+from hf_longctx.training.hybrid.tied import SPEEDS
 
 _MOMENTUM = 0.8  # a run is short, so the optimiser's memory is too
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
@@ -18,18 +19,28 @@ class Muon(torch.optim.Adam):
     torch's own Muon takes nothing but matrices, and always multiplies in bfloat16, which most CPUs emulate.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float) -> None:
-        super().__init__([p for p in parameters if p.requires_grad], lr, betas=(_MOMENTUM, 0.98))
+    def __init__(self, module: nn.Module, lr: float) -> None:
+        """It trains the module's weights that are not frozen. The matrices are those of its linear layers."""
+        linear = [part.weight for part in module.modules() if isinstance(part, nn.Linear)]
+        self.matrices = [matrix for matrix in linear if matrix.requires_grad]
+        by_speed = defaultdict(list, {1.0: []})
+        for name, parameter in module.named_parameters():
+            if parameter.requires_grad:
+                by_speed[SPEEDS.get(name.rpartition(".")[2], 1.0)].append(parameter)
+        groups = [{"params": parameters, "lr": speed * lr} for speed, parameters in by_speed.items()]
+        super().__init__(groups, betas=(_MOMENTUM, 0.98))
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        for matrix in (p for p in group["params"] if p.ndim == 2 and p.grad is not None):
+        lr = self.param_groups[0]["lr"]
+        for matrix in self.matrices:
+            if matrix.grad is None:
+                continue
             state = self.state[matrix]
             state.setdefault("step", torch.zeros(()))  # Adam expects one when it loads a state
             momentum = state.setdefault("momentum", torch.zeros_like(matrix)).lerp_(matrix.grad, 1 - _MOMENTUM)
             size = matrix.norm() / min(matrix.shape) ** 0.5
-            matrix.sub_(_orthogonal(matrix.grad.lerp_(momentum, _MOMENTUM)) * (group["lr"] * size))
+            matrix.sub_(_orthogonal(matrix.grad.lerp_(momentum, _MOMENTUM)) * (lr * size))
             matrix.grad = None
         super().step()
 

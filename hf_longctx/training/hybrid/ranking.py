@@ -13,7 +13,7 @@ from hf_longctx.training.hybrid.rows import embed
 from hf_longctx.training.hybrid.students import Students
 from hf_longctx.training.recall.practice import Row
 
-_SCORED_EVERY = 4  # of a row's held places
+_SCORED_EVERY = 2  # of a row's held places
 
 
 def cheapest_layers(model: PreTrainedModel, edit: Students, rows: Sequence[Row], count: int) -> list[int]:

@@ -15,6 +15,7 @@ from hf_longctx.training.recall.practice import Practice, Row
 
 _OPENINGS, _OPENING_TOKENS = 24, 3
 ADDED_TOKENS = _OPENINGS * _OPENING_TOKENS
+PLAIN_TOKENS = 512
 
 
 @dataclass
@@ -34,10 +35,8 @@ class Rows:
         return self._with_openings(self.practice[number])
 
     def of_one_length(self, count: int) -> list[Row]:
-        """The first rows, each cut to the shortest of them."""
-        rows = [self.practice[number] for number in range(count)]
-        end = min(len(row.ids) for row in rows)
-        return [self._with_openings(Row(row.ids[:end], row.positions[:end], seed=row.seed)) for row in rows]
+        """Rows of plain text, which can be read as one batch."""
+        return [self._with_openings(row) for row in self.practice.plain_rows(count, PLAIN_TOKENS)]
 
     def _with_openings(self, row: Row) -> Row:
         rng, encoder = random.Random(row.seed), self.practice.encoder

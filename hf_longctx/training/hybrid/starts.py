@@ -1,43 +1,55 @@
-"""Starts each student from its attention's weights and habits. All of this is solved in closed form."""
+"""Starts each student from its attention's weights and habits."""
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, get_linear_schedule_with_warmup
 
 from hf_longctx.layers.contract import Context
 from hf_longctx.layers.mixers.attention import Attention
 from hf_longctx.layers.mixers.delta import GatedDeltaNet
-from hf_longctx.layers.mixers.mamba2 import Mamba2
+from hf_longctx.layers.mixers.mamba2 import Mamba2Spec
 from hf_longctx.messages import progress
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.decoder import evaluating
+from hf_longctx.training.hybrid.habits import Habits, least_squares
 from hf_longctx.training.hybrid.losses import Lesson, read_as_teacher
-from hf_longctx.training.hybrid.rows import ADDED_TOKENS
+from hf_longctx.training.hybrid.muon import Muon
+from hf_longctx.training.hybrid.rows import embed
 from hf_longctx.training.hybrid.students import Student, input_projections, output_projection
+from hf_longctx.training.hybrid.tied import FEATURES, TiedMamba
 from hf_longctx.training.recall.practice import Row
 
-# Heads that share their values take these half-lives in turn, in tokens, and the output projection mixes them.
-_HALF_LIVES = (1.5, 24.0, 0.3, 6.0, 100.0, 0.5)
+# Heads take these half-lives in turn, in tokens. Mamba-2 has two heads for each of attention's.
+_MAMBA_HALF_LIVES, _DELTA_HALF_LIVES = (1.5, 12.0), (1.5, 24.0, 0.3, 6.0, 100.0, 0.5)
 _VALUE_SIZE, _KEY_SIZE = 0.5, 0.3  # SiLU is nearly linear at these sizes
-_SILU_GIVES_ONE = 1.28
-_WATCHED_ROWS = 6  # whose attention matrices are looked at
+_SILU_GIVES_ONE, _SILU_IS_LEAST = 1.28, -1.28
+_FIRST_MIX = 0.25  # An untrained average is a poor guess at what attention gives, so it counts little.
+_REHEARSAL_RATE, _WARMUP = 0.025, 4
 
 
 def start_students(
-    model: PreTrainedModel, config: BackboneConfig, layers: Collection[int], rows: Sequence[Row]
+    model: PreTrainedModel, config: BackboneConfig, layers: Collection[int], rows: Sequence[Row], rehearsals: int
 ) -> dict[int, Student]:
-    """Start a student for each of the layers, as `config` describes it, on rows of one length."""
+    """Start a student for each of the layers, as `config` describes it, on rows of one length.
+
+    Mamba-2 learns from them for `rehearsals` steps. The other kinds are solved in closed form.
+    """
     students = {}
     with evaluating(model), progress(None, "Starting the new mixers", total=len(layers), leave=False) as bar:
+        _, one_row = embed(model, rows[:1])
 
         def start(lesson: Lesson) -> None:
             with torch.autocast(model.device.type, enabled=False):
-                students[lesson.attention.layer_idx] = _start(lesson, model.config, config)
+                student = _start(lesson, model.config, config)
+                if isinstance(student.mixer, TiedMamba):
+                    _rehearse(student, lesson, one_row, rehearsals)
+                else:
+                    _solve_output(student, lesson)
+            students[lesson.attention.layer_idx] = student
             bar.update()
 
         read_as_teacher(model, rows, layers, start)
@@ -47,21 +59,21 @@ def start_students(
 def _start(lesson: Lesson, decoder: BackboneConfig, config: BackboneConfig) -> Student:
     index, hidden = lesson.attention.layer_idx, lesson.hidden.float()
     whitening, colouring = _whitening(hidden.flatten(0, 1))
-    attention, mixer = (cast(nn.Module, own.layer(index).mixer.build()).to(hidden.device) for own in (decoder, config))
-    assert isinstance(attention, Attention)
+    attention = cast(Attention, decoder.layer(index).mixer.build()).to(hidden.device)
     attention.load_state_dict(lesson.attention.state_dict())
     for projection in input_projections(attention):
         projection.weight.copy_(projection.weight @ colouring)
 
-    if isinstance(mixer, Mamba2):
-        _start_mamba(mixer, attention, Habits.of(attention, hidden @ whitening, lesson.context))
+    spec = config.layer(index).mixer
+    mixer = TiedMamba(spec, attention) if isinstance(spec, Mamba2Spec) else cast(nn.Module, spec.build())
+    mixer.to(hidden.device)
+    if isinstance(mixer, TiedMamba):
+        _start_mamba(mixer, attention, Habits.of(attention, hidden @ whitening, lesson.context), lesson)
     elif isinstance(mixer, GatedDeltaNet):
         _start_deltanet(mixer, attention, Habits.of(attention, hidden @ whitening, lesson.context))
     else:  # it has a window
         mixer.load_state_dict(attention.state_dict())
-    student = Student(mixer, whitening, config)
-    _solve_output(student, lesson)
-    return student
+    return Student(mixer, whitening, config)
 
 
 def _whitening(inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,77 +83,38 @@ def _whitening(inputs: Tensor) -> tuple[Tensor, Tensor]:
     return directions * sizes.rsqrt() @ directions.T, directions * sizes.sqrt() @ directions.T
 
 
-def _least_squares(inputs: Tensor, targets: Tensor, damping: float) -> Tensor:
-    """The weight of the linear layer that best gives the targets. Both are (tokens, features)."""
-    gram = inputs.T @ inputs
-    gram.diagonal().add_(damping * gram.diagonal().mean())
-    return torch.linalg.solve(gram, inputs.T @ targets).T
-
-
-@dataclass
-class Habits:
-    """How a layer's heads attend, as rows of a projection of its whitened inputs."""
-
-    mean: Tensor  # of those inputs
-    constant: Tensor  # (width,) gives 1, and so stands in for a bias
-    gates: Tensor  # (heads, width) gives how much more than usual a query looks at other tokens than the first
-    salience: Tensor  # (heads, width) gives the logarithm of how much more than usual a key is looked at
-
-    @classmethod
-    def of(cls, attention: Attention, inputs: Tensor, context: Context) -> "Habits":
-        tokens, watched = inputs.flatten(0, 1), inputs[:_WATCHED_ROWS, 1:-ADDED_TOKENS].flatten(0, 1)
-        constant = _least_squares(tokens, torch.ones_like(tokens[:, :1]), 1e-3)[0]
-        q = attention.heads(attention.q_proj(inputs), attention.q_norm)
-        k = attention.heads(attention.k_proj(inputs), attention.k_norm)
-        if context.rotation is not None:
-            q, k = context.rotation.apply(q), context.rotation.apply(k)
-        q = q * context.pattern_of(attention.layer_idx).scale
-        looking, looked_at = torch.cat(
-            [_looks(*row) for row in zip(q[:_WATCHED_ROWS, :-ADDED_TOKENS], k[:, :-ADDED_TOKENS])], 1
-        )
-        salience = (looked_at + 0.05).log()
-        gates = _least_squares(watched, looking / looking.mean(0).clamp(min=1e-6), 0.05)
-        salience = _least_squares(watched, salience - salience.mean(0), 0.1)
-        return cls(tokens.mean(0), constant, 0.7 * gates + 0.3 * constant, salience)
-
-    def centred(self, rows: Tensor) -> Tensor:
-        """Rows that give the same outputs less their mean."""
-        return rows - (rows @ self.mean)[..., None] * self.constant
-
-
-def _looks(q: Tensor, k: Tensor) -> Tensor:
-    """How much each token but the first looks, and is looked at: (2, tokens, heads). q and k are (tokens, heads, d)."""
-    places = torch.arange(len(q), device=q.device)
-    distances = places[:, None] - places
-    scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1))
-    shares = scores.masked_fill(distances < 0, -torch.inf).softmax(-1)[:, 1:, 1:]
-
-    far, distances = shares.tril(-2), distances[1:, 1:].clamp(min=0)  # the convolution has the nearest tokens
-    totals = far.new_zeros(far.shape[:2]).index_add_(1, distances.flatten(), far.flatten(1))
-    usual = (totals / places[1:].flip(0)).cumsum(1).flip(1)  # what a key in that place gets from all later queries
-    return torch.stack([shares.sum(2).T, (far.sum(1) / (usual + 1e-9)).T])
-
-
-def _start_mamba(mixer: Mamba2, attention: Attention, habits: Habits) -> None:
+def _start_mamba(mixer: TiedMamba, attention: Attention, habits: Habits, lesson: Lesson) -> None:
     """x comes from the values, z from the gates, Δ from the salience, and B and C from the keys and the queries."""
-    channels, size, _ = mixer.conv_sizes
-    q, k, v = _by_head(attention, habits)
-    x = _VALUE_SIZE * _stretched(_unit(v).flatten(0, 1).unflatten(0, (-1, channels // mixer.heads)), mixer.heads)
-    z = _stretched(habits.gates, channels)
+    values = habits.centred(attention.v_proj.weight)
+    value_size = values.square().sum(1).mean().sqrt().clamp(min=1e-12)  # since the inputs are white
+    mixer.values.weight.copy_(values / value_size)
+    mixer.output.weight.copy_(attention.o_proj.weight * value_size)
+
+    slices, heads = mixer.mix.shape
+    mixer.gates.copy_(_stretched(habits.gates, slices)[mixer.stands_for])
+    mixer.salience.copy_(_stretched(habits.salience, slices)[mixer.stands_for])
+    half_lives = [_MAMBA_HALF_LIVES[head // slices % len(_MAMBA_HALF_LIVES)] for head in range(heads)]
+    mixer.log_rates.copy_((math.log(2) / torch.tensor(half_lives)).log())
+    mixer.taps[:, -1] = 1
+    mixer.mix[mixer.stands_for[:-1], range(heads - 1)] = _FIRST_MIX
 
     # All heads share B and C. These take the main directions of the scores, in the pairs that RoPE turns slowly.
-    q, k = (rows.unflatten(1, (2, -1))[:, :, attention.head_dim // 4 :].flatten(0, 2) for rows in (q, k))
+    q, k, _ = _by_head(attention, habits)
+    q, k = (rows.unflatten(1, (2, -1))[:, :, attention.head_dim // 5 :].flatten(0, 2) for rows in (q, k))
     asking, _, matching = torch.linalg.svd(q.T @ k)
-    B, C = torch.zeros(2, size, q.shape[1], device=q.device)
-    rank = min(size - 1, len(matching))
+    B, C = mixer.matching.chunk(2)
+    rank = min(FEATURES - 1, len(matching))
     B[1 : 1 + rank], C[1 : 1 + rank] = _KEY_SIZE * matching[:rank], _KEY_SIZE * asking.T[:rank]
+    mixer.matching_taps[:FEATURES] = 1  # C's begin at zero, so a feature counts only once it has proved useful
+    mixer.matching_offsets[::FEATURES] = _SILU_GIVES_ONE  # the first features give a plain average
 
-    rows = [z, x.flatten(0, 1), B, C, _stretched(habits.salience, mixer.heads)]
-    mixer.in_proj.weight.copy_(torch.cat(rows))
-    _start_memory(mixer)
-    bias = cast(Tensor, mixer.conv1d.bias).zero_()
-    bias[channels::size] = _SILU_GIVES_ONE  # B's and C's first features give a plain average
-    mixer.D.zero_()
+    # The last head gives 1. It remembers nothing, and its gate lies where SiLU is flat.
+    mixer.gates[-1] = _SILU_IS_LEAST * habits.constant
+    mixer.skips[-1] = 1 / nn.functional.silu(torch.tensor(_SILU_IS_LEAST))
+    mixer.salience[-1], mixer.log_rates[-1], mixer.taps[-1], mixer.offsets[-1] = 0, -20, 0, 1
+    weights = lesson.weights / lesson.weights.sum()
+    mixer.output_size.copy_((weights * lesson.output.square()).sum((0, 1)).mean().sqrt().clamp(min=1e-12))
+    mixer.steady.copy_((weights * lesson.output).sum((0, 1)) / mixer.output_size)
 
 
 def _start_deltanet(mixer: GatedDeltaNet, attention: Attention, habits: Habits) -> None:
@@ -152,20 +125,13 @@ def _start_deltanet(mixer: GatedDeltaNet, attention: Attention, habits: Habits) 
     mixer.in_proj_z.weight.copy_(_stretched(habits.gates, mixer.sizes[2]))
     mixer.in_proj_b.weight.copy_(habits.salience - habits.constant)
     mixer.in_proj_a.weight.copy_(habits.salience)
-    _start_memory(mixer)
 
-
-def _start_memory(mixer: Mamba2 | GatedDeltaNet) -> None:
-    """Give the heads their half-lives, and let the convolution pass each token on as it is."""
-    rates = mixer.A_log.new_tensor([math.log(2) / _HALF_LIVES[head % len(_HALF_LIVES)] for head in range(mixer.heads)])
+    half_lives = [_DELTA_HALF_LIVES[head % len(_DELTA_HALF_LIVES)] for head in range(mixer.heads)]
+    rates = math.log(2) / torch.tensor(half_lives)
     steps = 0.7 * (1 - (-rates).exp()).sqrt()  # slow and quick heads then give outputs of a like size
     mixer.dt_bias.copy_(steps.expm1().log())
     mixer.A_log.copy_((rates / steps).log())
-    mixer.conv1d.weight.zero_()[:, 0, -1] = 1
-    if isinstance(mixer, Mamba2):  # the heads with the last of the half-lives read the token before
-        taps = mixer.conv1d.weight[: mixer.conv_sizes[0]].view(mixer.heads, -1, mixer.conv1d.weight.shape[2])
-        late = taps[len(_HALF_LIVES) - 1 :: len(_HALF_LIVES)]
-        late.copy_(late.roll(-1, 2))
+    mixer.conv1d.weight.zero_()[:, 0, -1] = 1  # passes each token on as it is
 
 
 def _by_head(attention: Attention, habits: Habits) -> list[Tensor]:
@@ -192,4 +158,26 @@ def _solve_output(student: Student, lesson: Lesson) -> None:
     features, weights = taken[0].flatten(0, 1), lesson.weights.flatten(0, 1).sqrt()
     sizes = features.square().mean(0).sqrt().clamp(min=1e-6)
     targets = lesson.output.flatten(0, 1) - (0 if projection.bias is None else projection.bias)
-    projection.weight.copy_(_least_squares(weights * features / sizes, weights * targets, 0.03) / sizes)
+    projection.weight.copy_(least_squares(weights * features / sizes, weights * targets, 0.03) / sizes)
+
+
+@torch.enable_grad()
+def _rehearse(student: Student, lesson: Lesson, one_row: Context, steps: int) -> None:
+    """Train all but the student's matrices on the lesson, a row at a time.
+
+    Such a step costs a fiftieth of the teacher's pass, so it pays to go over the same rows several times.
+    """
+    mixer, hidden = cast(TiedMamba, student.mixer), lesson.hidden.float() @ student.whitening
+    matrices = [mixer.values.weight, mixer.output.weight]
+    for matrix in matrices:
+        matrix.requires_grad_(False)
+    optimizer = Muon(mixer, _REHEARSAL_RATE)
+    schedule = get_linear_schedule_with_warmup(optimizer, _WARMUP, steps)
+    for step in range(steps):
+        row = [step % len(hidden)]
+        Lesson(lesson.attention, one_row, hidden[row], lesson.output[row], lesson.weights[row]).error(mixer).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    for matrix in matrices:
+        matrix.requires_grad_(True)

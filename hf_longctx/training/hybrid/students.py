@@ -16,6 +16,7 @@ from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.decoder import Decoder
 from hf_longctx.training.edits.edit import Edit
 from hf_longctx.training.hybrid.forms import assemble
+from hf_longctx.training.hybrid.tied import TiedMamba
 
 
 class Student(nn.Module):
@@ -36,8 +37,8 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def plain(self) -> nn.Module:
-        """A copy of the mixer that reads the inputs as they come."""
-        mixer = copy.deepcopy(self.mixer)
+        """A copy of the mixer, in its stock form, that reads the inputs as they come."""
+        mixer = self.mixer.untied() if isinstance(self.mixer, TiedMamba) else copy.deepcopy(self.mixer)
         for projection in input_projections(mixer):
             projection.weight.copy_(projection.weight @ self.whitening)
         return mixer

@@ -2,18 +2,18 @@
 
 import copy
 import math
-import random
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from hf_longctx.data.encode import Encoder
 from hf_longctx.messages import InputError, logger
-from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.decoder import Decoder, evaluating
-from hf_longctx.training.engine.losses import Loss
 from hf_longctx.training.engine.phases import Phase, train_in_memory
+from hf_longctx.training.hybrid.budget import RANKING_ROWS, Budget, Start
 from hf_longctx.training.hybrid.design import KEEP, Design
 from hf_longctx.training.hybrid.losses import layer_loss, model_loss, quick_products
 from hf_longctx.training.hybrid.muon import Muon
@@ -23,7 +23,7 @@ from hf_longctx.training.hybrid.starts import start_students
 from hf_longctx.training.hybrid.students import Students
 from hf_longctx.training.recall.extension import practice_length
 from hf_longctx.training.recall.practice import Practice
-from hf_longctx.training.recall.text import Texts, own_texts
+from hf_longctx.training.recall.text import VARIED, Texts, own_size, own_texts
 
 STEPS, LEARNING_RATE = 600, 4e-3
 ARGUMENTS = {
@@ -32,11 +32,8 @@ ARGUMENTS = {
     "warmup_steps": 4,
     "gradient_checkpointing": False,  # the rows are short
 }
-FITTING_SHARE = 0.5  # of the steps, in which each student learns alone
 _FITTING_SPEED = 6  # times the learning rate: a layer's own error is a far clearer signal than the model's
-RANKING_ROWS = 3
-_WIDTH_PER_ROW = 32  # A start is solved on a row for so many hidden features, about eight tokens for each unknown.
-_POOLED = 8  # of the model's own texts are as long as one of the user's
+_OWN_TURNS = 3  # Most of the text is the model's own, since the new mixers must hold on all that it can read.
 
 
 def hybridize(
@@ -76,10 +73,6 @@ def check_steps(steps: int, learning_rate: float) -> None:
         raise InputError("Making a hybrid takes at least one step, and a learning_rate above 0.")
 
 
-def starting_rows(config: BackboneConfig) -> int:
-    return math.ceil(config.hidden_size / _WIDTH_PER_ROW)
-
-
 def hybrid_phases(
     model: PreTrainedModel,
     encoder: Encoder,
@@ -91,45 +84,47 @@ def hybrid_phases(
     seed: int,
     is_trial: bool = False,
 ) -> tuple[Students, list[Phase]]:
-    """Start the students, and return them with two phases: one fits each alone, and one trains them together.
+    """Start the students, and return them with the phases that train them: first each alone, and then together.
 
-    A trial only times the steps, so it writes little text and ranks no layers.
+    A trial only times the steps, so it writes little text, starts roughly and ranks no layers.
     """
-    length = practice_length(model.config)
+    length, budget = practice_length(model.config), Budget.of(model.config, design, steps, rows_per_step)
+    if is_trial:
+        budget = budget._replace(own_texts=1, to_keep=Start(1, 0))
     with evaluating(model), quick_products(model):
-        written = own_texts(model, encoder, texts, length, 1 if is_trial else steps * rows_per_step, seed)
-    # Writing a token costs as much as learning from it, so the user's text fills half of the model's own share.
-    rng = random.Random(seed)
-    written += [texts.draw(_POOLED * len(ids), rng) for ids in written[::_POOLED]]
+        written = own_texts(model, encoder, texts, own_size(length), budget.own_texts, seed, VARIED)
 
     def rows(count: int, use: int) -> Rows:
-        return Rows(Practice(texts, written, encoder, (length, length), count, 3 * seed + use))
+        return Rows(Practice(texts, written, encoder, (length, length), count, 3 * seed + use, _OWN_TURNS))
 
-    def phase(loss: Loss, data: Rows, rate: float) -> Phase:
-        arguments = {"max_steps": len(data) // rows_per_step, "learning_rate": rate}
-        return Phase(data, loss, edit, _muon, arguments=arguments)
+    def phase(loss: Callable[..., dict[str, Tensor]], count: int, use: int, rate: float) -> Phase:
+        arguments = {"max_steps": count, "learning_rate": rate}
+        return Phase(rows(count * rows_per_step, use), partial(loss, edit), edit, _muon, arguments=arguments)
 
-    edit = _started(model, design, rows(steps, 0), ranks=design.full_layers is None and not is_trial)
-    fitting = math.ceil(FITTING_SHARE * steps)
-    alone = phase(partial(layer_loss, edit), rows(fitting * rows_per_step, 1), _FITTING_SPEED * learning_rate)
-    together = phase(partial(model_loss, edit), rows((steps - fitting) * rows_per_step, 2), learning_rate)
-    return edit, [alone, together] if steps > fitting else [alone]
-
-
-def _started(model: PreTrainedModel, design: Design, rows: Rows, ranks: bool) -> Students:
-    """The students of the layers that are replaced. To rank the layers, all of them get one at first."""
-    config, replaced = model.config, design.replaced(model.config)
-    tried = config.attention_layers if ranks else replaced
-    sample = rows.of_one_length(starting_rows(config))
-    students = start_students(model, design.config_for(config, tried), tried, sample)
-    if ranks:
-        unseen = (rows[number] for number in range(len(sample), len(sample) + 2 * RANKING_ROWS))
-        quizzes = sorted(unseen, key=lambda row: not row.answering)[:RANKING_ROWS]
-        replaced = cheapest_layers(model, Students(students, design.config_for), quizzes, len(replaced))
-    full = [str(index) for index in config.attention_layers if index not in replaced]
+    replaced = design.replaced(model.config)
+    if design.full_layers is None and not is_trial:
+        replaced = _ranked(model, design, rows(steps, 0), budget.to_rank)
+    full = [str(index) for index in model.config.attention_layers if index not in replaced]
     logger.info(f"The layers that keep full attention are {', '.join(full)}.")
-    return Students({index: students[index] for index in replaced}, design.config_for)
+
+    edit = _started(model, design, replaced, rows(steps, 0), budget.to_keep)
+    alone = phase(layer_loss, budget.fitting, 1, _FITTING_SPEED * learning_rate)
+    together = phase(model_loss, budget.distilling, 2, learning_rate)
+    return edit, [own for own in (alone, together) if len(own.data)]
+
+
+def _ranked(model: PreTrainedModel, design: Design, rows: Rows, start: Start) -> list[int]:
+    """The layers to replace. All of them get a student for this."""
+    edit = _started(model, design, model.config.attention_layers, rows, start)
+    quizzes = sorted((rows[number] for number in range(2 * RANKING_ROWS)), key=lambda row: not row.answering)
+    return cheapest_layers(model, edit, quizzes[:RANKING_ROWS], len(design.replaced(model.config)))
+
+
+def _started(model: PreTrainedModel, design: Design, layers: Sequence[int], rows: Rows, start: Start) -> Students:
+    config = design.config_for(model.config, layers)
+    students = start_students(model, config, layers, rows.of_one_length(start.rows), start.rehearsals)
+    return Students(students, design.config_for)
 
 
 def _muon(model: PreTrainedModel, args: TrainingArguments) -> Muon:
-    return Muon(model.parameters(), args.learning_rate)
+    return Muon(model, args.learning_rate)

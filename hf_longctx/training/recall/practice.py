@@ -66,8 +66,10 @@ class Practice:
         lengths: tuple[int, int],  # the teacher's and the student's
         count: int,
         seed: int,
+        own_turns: int = 1,  # how often the model's text is drawn, for each time that the user's is
     ) -> None:
         self.texts = texts
+        self.own_turns = own_turns
         self.own_texts = Texts([[{"input_ids": ids} for ids in own_texts]])
         self.encoder = encoder
         self.teacher_length, self.length = lengths
@@ -106,9 +108,16 @@ class Practice:
             rows.append(Row(lead + self._text(size - len(lead)), positions, held))
         return rows
 
+    def plain_rows(self, count: int, size: int) -> list[Row]:
+        """Rows of nothing but text, all of one size."""
+        self.rng.seed(f"{self.seed} plain")
+        lead, size = self.encoder.prompt("", chat=False), min(size, self.teacher_length)
+        texts = [lead + self._text(size - len(lead)) for _ in range(count)]
+        return [Row(ids, list(range(size)), seed=self.rng.getrandbits(62)) for ids in texts]
+
     def _text(self, count: int) -> list[int]:
-        """Half of all text is the model's own, which holds it on other subjects than the user's."""
-        texts = self.rng.choice([self.texts, self.own_texts])
+        """Some of the text is the model's own, which holds it on other subjects than the user's."""
+        texts = self.rng.choice([self.texts, *[self.own_texts] * self.own_turns])
         return self.encoder.run_on(texts.draw(count, self.rng))
 
     def _passage(self, count: int) -> list[int]:

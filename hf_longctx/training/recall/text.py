@@ -1,8 +1,9 @@
 """Supplies the text of the rows: stretches of the user's, and samples of the model's own."""
 
+import itertools
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
@@ -14,8 +15,19 @@ from hf_longctx.messages import InputError, progress
 from hf_longctx.training.recall.facts import FactMaker
 
 _OWN_TOKENS, _MOST_OWN_TEXTS, BATCH = 128, 4096, 96
-_TEMPERATURE, _TOP_TOKENS = 0.9, 100
 _CHAT_PROMPT = 24  # tokens of the user's text
+
+
+class Style(NamedTuple):
+    """How the model writes its own texts."""
+
+    temperature: float
+    top_tokens: int  # among which each is drawn
+    begins_with_name: bool  # or else with any two tokens
+
+
+FACTUAL = Style(0.9, 100, True)  # A name from the vocabulary leads to facts on every subject.
+VARIED = Style(1.0, 2000, False)  # These come nearest to all that the model was trained on.
 
 
 class Texts:
@@ -43,6 +55,7 @@ class Texts:
 
 
 def own_count(rows: int) -> int:
+    """The texts that recall training writes: one for every two rows of practice."""
     return min(max(rows // 2, 1), _MOST_OWN_TEXTS)
 
 
@@ -51,29 +64,37 @@ def own_size(teacher_length: int) -> int:
 
 
 def own_texts(
-    model: PreTrainedModel, encoder: Encoder, texts: Texts, teacher_length: int, rows: int, seed: int
+    model: PreTrainedModel, encoder: Encoder, texts: Texts, size: int, count: int, seed: int, style: Style = FACTUAL
 ) -> list[list[int]]:
-    """Texts that the model writes: one for every two rows of practice.
+    """`count` texts in which the model writes `size` tokens.
 
-    Each begins with a name from the vocabulary, which leads to facts on every subject. A chat model gives a quarter of
-    them as replies to the user's text, and these come with their template.
+    A chat model gives a quarter of them as replies to the user's text, and these come with their template.
     """
-    rng, count = random.Random(seed), own_count(rows)
+    rng = random.Random(seed)
     chats = count // 4 if encoder.tokenizer.chat_template else 0
     names, lead = FactMaker(encoder, rng), encoder.prompt("", chat=False) or encoder.end
-    prompts = [lead + encoder.plain(f" {names.name()}")[:1] for _ in range(count - chats)]
-    size = own_size(teacher_length)
-    written = [ids[len(lead) :] for ids in _continued(model, encoder, prompts, size, seed)]
+    if style.begins_with_name:
+        prompts = [lead + encoder.plain(f" {names.name()}")[:1] for _ in range(count - chats)]
+    else:
+        prompts = [lead + _any_tokens(encoder, 2, rng) for _ in range(count - chats)]
+    written = [ids[len(lead) :] for ids in _continued(model, encoder, prompts, size, seed, style)]
     if chats:
         head, tail = encoder.frame("", "", chat=True)
         prompts = [head + encoder.run_on(texts.draw(_CHAT_PROMPT, rng)) + tail for _ in range(chats)]
-        written += _continued(model, encoder, prompts, size, seed)
+        written += _continued(model, encoder, prompts, size, seed, style)
     return written
+
+
+def _any_tokens(encoder: Encoder, count: int, rng: random.Random) -> list[int]:
+    """Tokens that are not special. Those with low numbers are the common ones, and are drawn more often."""
+    special = set(encoder.tokenizer.all_special_ids)
+    draws = (int(encoder.size * rng.random() ** 3) for _ in itertools.count())
+    return list(itertools.islice((token for token in draws if token not in special), count))
 
 
 @torch.no_grad()
 def _continued(
-    model: PreTrainedModel, encoder: Encoder, prompts: list[list[int]], size: int, seed: int
+    model: PreTrainedModel, encoder: Encoder, prompts: list[list[int]], size: int, seed: int, style: Style
 ) -> list[list[int]]:
     """Sample `size` tokens after each of the prompts, which are equally long. None of them is a special token."""
     generator, found = torch.Generator().manual_seed(seed), list[list[int]]()
@@ -84,8 +105,8 @@ def _continued(
             output = model(written[-1].to(model.device), logits_to_keep=1, **{CACHE: cache})
             logits = output.logits[:, -1, : encoder.size].float().cpu()
             logits[:, special] = -torch.inf
-            best, tokens = logits.topk(min(_TOP_TOKENS, logits.shape[1]))
-            drawn = torch.multinomial((best / _TEMPERATURE).softmax(1), 1, generator=generator)
+            best, tokens = logits.topk(min(style.top_tokens, logits.shape[1]))
+            drawn = torch.multinomial((best / style.temperature).softmax(1), 1, generator=generator)
             written.append(tokens.gather(1, drawn))
         found += torch.cat(written, 1).tolist()
     return found

@@ -25,7 +25,7 @@ from hf_longctx.training.recall.practice import Practice
 from hf_longctx.training.recall.precision import matrices_rounded, suits_bfloat16
 from hf_longctx.training.recall.reading import stored_keys
 from hf_longctx.training.recall.start import best_start
-from hf_longctx.training.recall.text import Texts, own_texts
+from hf_longctx.training.recall.text import Texts, own_count, own_size, own_texts
 
 STEPS, LEARNING_RATE = 200, 8e-3
 ARGUMENTS = {
@@ -132,8 +132,9 @@ class _Run:
             self.until_trained.enter_context(matrices_rounded(self.model))
 
     def _write_practice(self) -> None:
+        size, count = own_size(self.teacher_length), own_count(self.rows)
         with fields_set(self.model.config, self.loss.original):
-            written = own_texts(self.model, self.encoder, self.texts, self.teacher_length, self.rows, self.seed)
+            written = own_texts(self.model, self.encoder, self.texts, size, count, self.seed)
         lengths = self.teacher_length, self.length
         self.practice = Practice(self.texts, written, self.encoder, lengths, self.rows, self.seed)
 
