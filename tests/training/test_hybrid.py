@@ -14,9 +14,10 @@ from hf_longctx.training.hybrid.design import Design
 from hf_longctx.training.hybrid.forms import assemble
 from hf_longctx.training.hybrid.losses import read_as_teacher
 from hf_longctx.training.hybrid.muon import Muon
+from hf_longctx.training.hybrid.rows import Rows
 from hf_longctx.training.hybrid.starts import start_students
 from hf_longctx.training.hybrid.train import hybrid_phases
-from hf_longctx.training.recall.practice import Row
+from hf_longctx.training.recall.practice import Practice, Row
 from hf_longctx.training.recall.text import Texts
 from tests.helpers import close, logits, stock, stop_before, tiny, tokenizer, tokens, torchrun
 
@@ -98,6 +99,15 @@ def test_mamba_s_start_learns_attention_that_averages_three_tokens(head_dim):
         return lessons[0].error(student.plain())
 
     assert error_on_unseen_rows(150) < error_on_unseen_rows(0) / 3
+
+
+def test_every_other_text_of_a_start_is_wrapped():
+    encoder = Encoder(tokenizer())
+    practice = Practice(Texts([DOCUMENTS]), [DOCUMENTS[0]["input_ids"]], encoder, (256, 256), 2, seed=0)
+    rows = Rows(practice).of_one_length(2)
+    wrapped, unwrapped = (encoder.tokenizer.decode(row.ids[:256]).split("\n") for row in rows)
+    assert len(wrapped) > 1 and max(map(len, wrapped[:-1])) <= 100 < len(unwrapped[0])
+    assert rows[0].positions == rows[1].positions and len(rows[0].ids) == len(rows[0].positions)
 
 
 @pytest.mark.parametrize("needed", [0, 2])

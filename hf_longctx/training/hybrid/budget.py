@@ -6,10 +6,10 @@ from typing import NamedTuple
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.training.hybrid.design import Design
 
-RANKING_ROWS = 3
+RANKING_QUIZZES, RANKING_TEXTS = 3, 2  # the rows on which the layers are compared
 _WIDTH_PER_ROW = 32  # A start needs a row for so many hidden features, which is sixteen tokens for each unknown.
 _MOST_ROWS, _MOST_TEXTS = 128, 4096  # The rows of a start are read as one batch.
-_EPOCHS, _RANKING_EPOCHS = 10, 4  # in which Mamba-2 goes over the rows of its start
+_EPOCHS, _RANKING_EPOCHS = 10, 5  # in which Mamba-2 goes over the rows of its start
 
 
 class Start(NamedTuple):

@@ -1,4 +1,4 @@
-"""Chooses the layers to replace: those whose students cost least, on rows that hold questions."""
+"""Chooses the layers to replace: those whose students cost least, on text and on questions."""
 
 from collections.abc import Sequence
 

@@ -1,8 +1,9 @@
 """The rows that a hybrid learns on: recall's practice without gaps, and many beginnings of texts."""
 
 import random
+import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,11 +12,12 @@ from transformers import PreTrainedModel
 from hf_longctx.layers.contract import Context
 from hf_longctx.models.decoder import Decoder
 from hf_longctx.segments import read_layout
-from hf_longctx.training.recall.practice import Practice, Row
+from hf_longctx.training.recall.practice import ROW_KINDS, Practice, Row
 
 _OPENINGS, _OPENING_TOKENS = 24, 3
 ADDED_TOKENS = _OPENINGS * _OPENING_TOKENS
 PLAIN_TOKENS = 512
+_LINE_WIDTHS = 60, 100  # characters
 
 
 @dataclass
@@ -32,11 +34,23 @@ class Rows:
         return len(self.practice)
 
     def __getitem__(self, number: int) -> Row:
-        return self._with_openings(self.practice[number])
+        row = self.practice[number]
+        return self._with_openings(row if row.answering or number // len(ROW_KINDS) % 2 else self._wrapped(row))
 
     def of_one_length(self, count: int) -> list[Row]:
-        """Rows of plain text, which can be read as one batch."""
-        return [self._with_openings(row) for row in self.practice.plain_rows(count, PLAIN_TOKENS)]
+        """Rows of plain text, which can be read as one batch. Every other one is wrapped."""
+        rows = self.practice.plain_rows(count, PLAIN_TOKENS)
+        return [self._with_openings(row if number % 2 else self._wrapped(row)) for number, row in enumerate(rows)]
+
+    def _wrapped(self, row: Row) -> Row:
+        """The row's text in lines of one width, as in a PDF or a mail, and in as many tokens.
+
+        Some heads measure the line to foretell its end. They are idle in the model's own text, which is never wrapped.
+        """
+        encoder, width = self.practice.encoder, random.Random(row.seed).randint(*_LINE_WIDTHS)
+        lines = encoder.tokenizer.decode(row.ids, skip_special_tokens=True).split("\n")
+        ids = encoder.prompt("\n".join(textwrap.fill(line, width) for line in lines), chat=False)
+        return replace(row, ids=ids[: len(row.ids)] + row.ids[len(ids) :])
 
     def _with_openings(self, row: Row) -> Row:
         rng, encoder = random.Random(row.seed), self.practice.encoder
@@ -46,7 +60,7 @@ class Rows:
             first = rng.choice([row.ids[begin], rng.randrange(encoder.size)])
             ids += [*lead, first, *row.ids[begin + 1 : begin + _OPENING_TOKENS]][:_OPENING_TOKENS]
         positions = [*range(len(row.ids)), *list(range(_OPENING_TOKENS)) * _OPENINGS]
-        return Row(ids, positions, row.held, row.answering, row.seed)
+        return replace(row, ids=ids, positions=positions)
 
 
 def embed(model: PreTrainedModel, rows: Sequence[Row]) -> tuple[Tensor, Context]:

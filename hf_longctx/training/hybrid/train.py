@@ -13,7 +13,7 @@ from hf_longctx.data.encode import Encoder
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.decoder import Decoder, evaluating
 from hf_longctx.training.engine.phases import Phase, train_in_memory
-from hf_longctx.training.hybrid.budget import RANKING_ROWS, Budget, Start
+from hf_longctx.training.hybrid.budget import RANKING_QUIZZES, RANKING_TEXTS, Budget, Start
 from hf_longctx.training.hybrid.design import KEEP, Design
 from hf_longctx.training.hybrid.losses import layer_loss, model_loss, quick_products
 from hf_longctx.training.hybrid.muon import Muon
@@ -116,8 +116,9 @@ def hybrid_phases(
 def _ranked(model: PreTrainedModel, design: Design, rows: Rows, start: Start) -> list[int]:
     """The layers to replace. All of them get a student for this."""
     edit = _started(model, design, model.config.attention_layers, rows, start)
-    quizzes = sorted((rows[number] for number in range(2 * RANKING_ROWS)), key=lambda row: not row.answering)
-    return cheapest_layers(model, edit, quizzes[:RANKING_ROWS], len(design.replaced(model.config)))
+    quizzes = sorted((rows[number] for number in range(2 * RANKING_QUIZZES)), key=lambda row: not row.answering)
+    unseen_texts = rows.of_one_length(start.rows + RANKING_TEXTS)[start.rows :]
+    return cheapest_layers(model, edit, quizzes[:RANKING_QUIZZES] + unseen_texts, len(design.replaced(model.config)))
 
 
 def _started(model: PreTrainedModel, design: Design, layers: Sequence[int], rows: Rows, start: Start) -> Students:

@@ -112,8 +112,10 @@ class Practice:
         """Rows of nothing but text, all of one size."""
         self.rng.seed(f"{self.seed} plain")
         lead, size = self.encoder.prompt("", chat=False), min(size, self.teacher_length)
-        texts = [lead + self._text(size - len(lead)) for _ in range(count)]
-        return [Row(ids, list(range(size)), seed=self.rng.getrandbits(62)) for ids in texts]
+        places, rows = list(range(size)), []
+        for _ in range(count):
+            rows.append(Row(lead + self._text(size - len(lead)), places, places, seed=self.rng.getrandbits(62)))
+        return rows
 
     def _text(self, count: int) -> list[int]:
         """Some of the text is the model's own, which holds it on other subjects than the user's."""
