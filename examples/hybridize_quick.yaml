@@ -2,7 +2,7 @@
 model: HuggingFaceTB/SmolLM-135M
 objective: hybrid
 keep: 0.5
-max_steps: 80
+max_steps: 96
 
 # The model writes most of the text itself. For the rest, put your own files and folders here.
 data: builtin:reference  # Python's language reference

@@ -5,7 +5,7 @@ from transformers import TrainingArguments
 
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.planning.cost import Cost, Passes
-from hf_longctx.training.hybrid.budget import RANKING_QUIZZES, RANKING_TEXTS, Budget, Start
+from hf_longctx.training.hybrid.budget import Budget, Start
 from hf_longctx.training.hybrid.design import Design
 from hf_longctx.training.hybrid.rows import ADDED_TOKENS, PLAIN_TOKENS
 from hf_longctx.training.recall.text import own_size
@@ -28,7 +28,7 @@ def hybrid_cost(decoder: BackboneConfig, design: Design, args: TrainingArguments
 
     besides = [Passes(budget.own_texts, own_size(decoder.context_length)), *_starting(decoder, budget.to_keep, share)]
     if design.full_layers is None:
-        trials = Passes((RANKING_QUIZZES + RANKING_TEXTS) * (layers + len(replaced)), tokens, layers=0.6, scored=0.5)
+        trials = Passes(2 * budget.trials * (layers + len(replaced)), tokens, layers=0.6, scored=0.5)
         besides += [*_starting(decoder, budget.to_rank, 1), trials]
 
     # Mamba-2 trains only a copy of attention's values and output, which is smaller than attention.

@@ -35,7 +35,8 @@ class Rows:
 
     def __getitem__(self, number: int) -> Row:
         row = self.practice[number]
-        return self._with_openings(row if row.answering or number // len(ROW_KINDS) % 2 else self._wrapped(row))
+        is_wrapped = not row.answering and number // len(ROW_KINDS) % 2 == 0  # a quiz needs its tokens in their places
+        return self._with_openings(self._wrapped(row) if is_wrapped else row)
 
     def of_one_length(self, count: int) -> list[Row]:
         """Rows of plain text, which can be read as one batch. Every other one is wrapped."""

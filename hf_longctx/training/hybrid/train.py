@@ -1,4 +1,4 @@
-"""Makes a hybrid: it starts the new mixers, chooses their layers, fits each alone, and then trains them together."""
+"""Makes a hybrid: it chooses the layers, starts their new mixers, fits each alone, and then trains them together."""
 
 import copy
 import math
@@ -13,7 +13,7 @@ from hf_longctx.data.encode import Encoder
 from hf_longctx.messages import InputError, logger
 from hf_longctx.models.decoder import Decoder, evaluating
 from hf_longctx.training.engine.phases import Phase, train_in_memory
-from hf_longctx.training.hybrid.budget import RANKING_QUIZZES, RANKING_TEXTS, Budget, Start
+from hf_longctx.training.hybrid.budget import Budget, Start
 from hf_longctx.training.hybrid.design import KEEP, Design
 from hf_longctx.training.hybrid.losses import layer_loss, model_loss, quick_products
 from hf_longctx.training.hybrid.muon import Muon
@@ -103,7 +103,7 @@ def hybrid_phases(
 
     replaced = design.replaced(model.config)
     if design.full_layers is None and not is_trial:
-        replaced = _ranked(model, design, rows(steps, 0), budget.to_rank)
+        replaced = _ranked(model, design, rows(steps, 0), budget)
     full = [str(index) for index in model.config.attention_layers if index not in replaced]
     logger.info(f"The layers that keep full attention are {', '.join(full)}.")
 
@@ -113,12 +113,13 @@ def hybrid_phases(
     return edit, [own for own in (alone, together) if len(own.data)]
 
 
-def _ranked(model: PreTrainedModel, design: Design, rows: Rows, start: Start) -> list[int]:
+def _ranked(model: PreTrainedModel, design: Design, rows: Rows, budget: Budget) -> list[int]:
     """The layers to replace. All of them get a student for this."""
+    start, trials = budget.to_rank, budget.trials
     edit = _started(model, design, model.config.attention_layers, rows, start)
-    quizzes = sorted((rows[number] for number in range(2 * RANKING_QUIZZES)), key=lambda row: not row.answering)
-    unseen_texts = rows.of_one_length(start.rows + RANKING_TEXTS)[start.rows :]
-    return cheapest_layers(model, edit, quizzes[:RANKING_QUIZZES] + unseen_texts, len(design.replaced(model.config)))
+    quizzes = sorted((rows[number] for number in range(2 * trials)), key=lambda row: not row.answering)
+    unseen_texts = rows.of_one_length(start.rows + trials)[start.rows :]
+    return cheapest_layers(model, edit, quizzes[:trials] + unseen_texts, len(design.replaced(model.config)))
 
 
 def _started(model: PreTrainedModel, design: Design, layers: Sequence[int], rows: Rows, start: Start) -> Students:
