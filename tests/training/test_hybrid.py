@@ -17,6 +17,7 @@ from hf_longctx.training.hybrid.muon import Muon
 from hf_longctx.training.hybrid.rows import Rows
 from hf_longctx.training.hybrid.starts import start_students
 from hf_longctx.training.hybrid.train import hybrid_phases
+from hf_longctx.training.recall import precision
 from hf_longctx.training.recall.practice import Practice, Row
 from hf_longctx.training.recall.text import Texts
 from tests.helpers import close, logits, stock, stop_before, tiny, tokenizer, tokens, torchrun
@@ -83,6 +84,20 @@ def test_each_phase_lowers_its_loss_on_unseen_rows(family, window):
             optimizer.step()
             optimizer.zero_grad()
         assert phase.loss(model, unseen)["loss"] < before < 1  # an output of zero would have the error 1
+
+
+@pytest.mark.parametrize(("size_of_logits", "expected"), [(0.1, torch.bfloat16), (1000, torch.float32)])
+def test_a_cpu_rounds_only_a_model_that_survives_it(size_of_logits, expected, monkeypatch):
+    monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: True)
+    model, seen = decoder(tie_word_embeddings=False), set()
+    model.lm_head.weight.data *= size_of_logits
+    weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+    edit, (phase,) = started(model)
+    assert all(torch.equal(weight, weights[name]) for name, weight in model.state_dict().items())
+
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, inputs, output: seen.add(output.dtype))
+    loss = phase.loss(edit.attach(model.requires_grad_(False)), [phase.data[0]])["loss"]
+    assert seen == {expected} and loss.isfinite()
 
 
 @pytest.mark.parametrize("head_dim", [12, 20])  # Mamba-2's heads are as wide, or a fifth of it

@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 from hf_longctx.layers.contract import Context
 from hf_longctx.layers.mixers.attention import Attention
 from hf_longctx.models.decoder import Decoder, evaluating
-from hf_longctx.ops.internals import cpu_has_bfloat16
 from hf_longctx.training.hybrid.rows import embed
 from hf_longctx.training.hybrid.students import Students
 from hf_longctx.training.recall.practice import Row
@@ -52,7 +51,7 @@ def read_as_teacher(
         residuals.clear()
         take(Lesson(attention, inputs[1], inputs[0], outputs[0].float(), weights))
 
-    with contextlib.ExitStack() as hooks, evaluating(model), quick_products(model):
+    with contextlib.ExitStack() as hooks, evaluating(model):
         for module in backbone.modules():
             if isinstance(module, Attention) and module.layer_idx in layers:
                 hooks.enter_context(module.register_forward_hook(watch))
@@ -65,21 +64,19 @@ def layer_loss(edit: Students, model: PreTrainedModel, rows: Sequence[Row]) -> d
     with edit.disabled(model):
         for row in rows:
             read_as_teacher(model, [row], edit.students, lessons.append)
-    with quick_products(model):
-        errors = [lesson.error(edit.students[lesson.attention.layer_idx]) for lesson in lessons]
+    errors = [lesson.error(edit.students[lesson.attention.layer_idx]) for lesson in lessons]
     return {"loss": torch.stack(errors).mean()}
 
 
 def model_loss(edit: Students, model: PreTrainedModel, rows: Sequence[Row]) -> dict[str, Tensor]:
     """The mean divergence of the model from its teacher."""
     decoder, losses = Decoder(model), []
-    with quick_products(model):
-        for row in rows:
-            inputs = embed(model, [row])
-            with edit.disabled(model), evaluating(model):
-                taught = decoder.backbone.run_layers(*inputs)[0][0]
-            hidden = decoder.backbone.run_layers(*inputs)[0][0]
-            losses.append(divergence(decoder, hidden, taught, range(len(row.ids)), row.answering))
+    for row in rows:
+        inputs = embed(model, [row])
+        with edit.disabled(model), evaluating(model):
+            taught = decoder.backbone.run_layers(*inputs)[0][0]
+        hidden = decoder.backbone.run_layers(*inputs)[0][0]
+        losses.append(divergence(decoder, hidden, taught, range(len(row.ids)), row.answering))
     return {"loss": torch.stack(losses).mean()}
 
 
@@ -90,8 +87,3 @@ def divergence(
     scored = [*places, *answering]
     usual, answers = decoder.divergence(hidden[scored], decoder.prediction(taught[scored])).tensor_split([len(places)])
     return usual.mean() + _ANSWERS * answers.sum() / max(len(answering), 1)
-
-
-def quick_products(model: PreTrainedModel) -> contextlib.AbstractContextManager[object]:
-    """Multiply in bfloat16 on a CPU that has instructions for it."""
-    return torch.autocast("cpu") if model.device.type == "cpu" and cpu_has_bfloat16() else contextlib.nullcontext()

@@ -23,7 +23,7 @@ class Muon(torch.optim.Adam):
         """It trains the module's weights that are not frozen. The matrices are those of its linear layers."""
         linear = [part.weight for part in module.modules() if isinstance(part, nn.Linear)]
         self.matrices = [matrix for matrix in linear if matrix.requires_grad]
-        by_speed = defaultdict(list, {1.0: []})
+        by_speed: defaultdict[float, list[Tensor]] = defaultdict(list, {1.0: []})
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
                 by_speed[SPEEDS.get(name.rpartition(".")[2], 1.0)].append(parameter)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from hf_longctx.messages import progress
 from hf_longctx.models.decoder import Decoder, evaluating
-from hf_longctx.training.hybrid.losses import divergence, quick_products
+from hf_longctx.training.hybrid.losses import divergence
 from hf_longctx.training.hybrid.rows import embed
 from hf_longctx.training.hybrid.students import Students
 from hf_longctx.training.recall.practice import Row
@@ -25,7 +25,7 @@ def cheapest_layers(model: PreTrainedModel, edit: Students, rows: Sequence[Row],
     settled = 2 * count // 3
     edit.attach(model)
     try:
-        with evaluating(model), quick_products(model):
+        with evaluating(model):
             order = _by_cost(model, edit, rows, [], list(edit.students))
             first, doubtful = order[:settled], order[settled : 2 * count - settled]
             chosen = [sorted(first + _by_cost(model, edit, rows, first, doubtful)[: count - settled])]

@@ -165,7 +165,7 @@ def _solve_output(student: Student, lesson: Lesson) -> None:
 def _rehearse(student: Student, lesson: Lesson, one_row: Context, steps: int) -> None:
     """Train all but the student's matrices on the lesson, a row at a time.
 
-    Such a step costs less than a pass through one of the teacher's layers, so it pays to go over the same rows several times.
+    Such a step costs less than a pass through one of the teacher's layers, so it pays to go over the rows again.
     """
     mixer, hidden = cast(TiedMamba, student.mixer), lesson.hidden.float() @ student.whitening
     matrices = [mixer.values.weight, mixer.output.weight]

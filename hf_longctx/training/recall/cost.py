@@ -11,16 +11,12 @@ from hf_longctx.planning.memory import cache_bytes
 from hf_longctx.training.recall import text
 from hf_longctx.training.recall.extension import practice_length
 from hf_longctx.training.recall.practice import MOST_HELD, QUIZ_TOKENS, ROW_KINDS, STORED_TOKENS, TEXT_TOKENS
+from hf_longctx.training.recall.precision import is_made_for_bfloat16
 from hf_longctx.training.recall.reading import SAMPLED_KEYS
 from hf_longctx.training.recall.start import TRIAL_ROWS, TRIAL_TEXTS
 from hf_longctx.training.recall.train import STORED_TEXTS
 
 _IDLE_ROWS = 64  # in writing, reading the weights for a token takes as long as computing for this many texts
-
-
-def is_made_for_bfloat16(config: BackboneConfig) -> bool:
-    """Whether a model is expected to pass `suits_bfloat16`, before its weights are read."""
-    return str(config.dtype).endswith("bfloat16")
 
 
 def recall_cost(

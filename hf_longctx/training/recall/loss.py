@@ -1,7 +1,7 @@
 """The loss of recall training. The teacher is the model itself, without the gains and under its original RoPE."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from hf_longctx.models.decoder import Decoder, evaluating, input_device
 from hf_longctx.models.extension import Fields, fields_set
 from hf_longctx.training.recall.gains import HeadGains
 from hf_longctx.training.recall.practice import Row
+from hf_longctx.training.recall.precision import products
 from hf_longctx.training.recall.reading import NOTHING_STORED, Stored, read_spread
 
 # On short text the student could equal the teacher, and so it is held hardest there.
@@ -31,7 +32,7 @@ class RecallLoss:
         return self.against(model, rows, [self.taught(model, row) for row in rows])
 
     def products(self) -> AbstractContextManager[object]:
-        return torch.autocast("cpu") if self.in_bfloat16 else nullcontext()
+        return products(self.in_bfloat16)
 
     def taught(self, model: PreTrainedModel, row: Row) -> Tensor:
         """The teacher's last hidden states at the row's held places."""

@@ -1,7 +1,6 @@
 """Runs recall training: it chooses the RoPE that keeps most, and then trains the heads' gains under it."""
 
 import math
-import random
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -38,7 +37,6 @@ ARGUMENTS = {
     "gradient_checkpointing": False,  # the rows are short
 }
 STORED_TEXTS = 8  # whose keys fill the rows' gaps
-_SAMPLE_TOKENS = 128  # on which bfloat16 is tried
 
 
 def train_recall(
@@ -126,8 +124,8 @@ class _Run:
         return self.loss(model, [self.practice[number] for number in numbers])
 
     def _choose_precision(self) -> None:
-        sample = self.texts.draw(min(_SAMPLE_TOKENS, self.teacher_length), random.Random(self.seed))
-        self.loss.in_bfloat16 = self.may_round and suits_bfloat16(self.model, sample)
+        if self.may_round:
+            self.loss.in_bfloat16 = suits_bfloat16(self.model, self.texts, self.teacher_length, self.seed)
         if self.loss.in_bfloat16 and not ranks.is_sharded(self.model):
             self.until_trained.enter_context(matrices_rounded(self.model))
 

@@ -13,6 +13,7 @@ from hf_longctx.training.engine.phases import Phase
 from hf_longctx.training.hybrid.cost import hybrid_cost
 from hf_longctx.training.hybrid.design import Design
 from hf_longctx.training.hybrid.train import ARGUMENTS, check_steps, hybrid_phases
+from hf_longctx.training.recall.precision import is_made_for_bfloat16
 from hf_longctx.training.stages.base.data import StageData
 from hf_longctx.training.stages.base.plan import StagePlan
 from hf_longctx.training.stages.base.practice import OnPractice, with_fixed_arguments
@@ -42,6 +43,7 @@ class Hybrid(OnPractice, Design):
     def phases(self, work: Work) -> Iterable[Phase]:
         args, encoder = work.args, Encoder(work.tokenizer)
         rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        given = args.max_steps, args.learning_rate, rows, args.seed, work.is_trial
+        may_round = not work.is_trial or is_made_for_bfloat16(work.plan.original)  # random weights survive any rounding
+        given = args.max_steps, args.learning_rate, rows, args.seed, work.is_trial, may_round
         _, phases = hybrid_phases(work.model, encoder, work.texts(), self, *given)
         return [with_fixed_arguments(phase) for phase in phases]

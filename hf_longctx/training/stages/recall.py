@@ -13,8 +13,9 @@ from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import Extension, set_fields
 from hf_longctx.planning.cost import Cost
 from hf_longctx.training.engine.phases import Phase
-from hf_longctx.training.recall.cost import is_made_for_bfloat16, recall_cost
+from hf_longctx.training.recall.cost import recall_cost
 from hf_longctx.training.recall.extension import recall_extensions
+from hf_longctx.training.recall.precision import is_made_for_bfloat16
 from hf_longctx.training.recall.train import ARGUMENTS, recall_phases
 from hf_longctx.training.settings.fields import BINDING
 from hf_longctx.training.stages.base.data import StageData
