@@ -83,7 +83,9 @@ def test_each_phase_lowers_its_loss_on_unseen_rows(family, window):
             phase.loss(model, [phase.data[number]])["loss"].backward()
             optimizer.step()
             optimizer.zero_grad()
-        assert phase.loss(model, unseen)["loss"] < before < 1  # an output of zero would have the error 1
+        after = phase.loss(model, unseen)
+        assert after["loss"] < before
+        assert after.get("divergence", before) < 1  # an output of zero would have the error 1
 
 
 @pytest.mark.parametrize(("size_of_logits", "expected"), [(0.1, torch.bfloat16), (1000, torch.float32)])

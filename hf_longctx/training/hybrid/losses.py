@@ -1,4 +1,4 @@
-"""The two losses that students learn by: each one's error in its own layer, and the whole model's divergence."""
+"""The two losses that students learn by: each one's error in its own layer, and the whole model's."""
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
@@ -17,7 +17,7 @@ from hf_longctx.training.recall.practice import Row
 
 _FIRST_TOKEN = 3  # A text's first token counts for this many, since attention in all later layers rests on it.
 _LARGEST_STREAM = 8  # times the median square
-_ANSWERS = 0.25  # the weight of the answers' divergence, beside that of all tokens
+_ANSWERS = 0.25  # the weight of the answers' cross-entropy, beside the divergence at all tokens
 
 
 @dataclass
@@ -69,21 +69,19 @@ def layer_loss(edit: Students, model: PreTrainedModel, rows: Sequence[Row]) -> d
 
 
 def model_loss(edit: Students, model: PreTrainedModel, rows: Sequence[Row]) -> dict[str, Tensor]:
-    """The mean divergence of the model from its teacher."""
-    decoder, losses = Decoder(model), []
+    """The model's mean KL divergence from its teacher, and the cross-entropy of the quizzes' true answers.
+
+    A student that only imitates its teacher keeps the look-ups, but answers people's questions from memory.
+    """
+    decoder, divergences, answers = Decoder(model), [], []
     for row in rows:
         inputs = embed(model, [row])
         with edit.disabled(model), evaluating(model):
             taught = decoder.backbone.run_layers(*inputs)[0][0]
         hidden = decoder.backbone.run_layers(*inputs)[0][0]
-        losses.append(divergence(decoder, hidden, taught, range(len(row.ids)), row.answering))
-    return {"loss": torch.stack(losses).mean()}
-
-
-def divergence(
-    decoder: Decoder, hidden: Tensor, taught: Tensor, places: Sequence[int], answering: Sequence[int]
-) -> Tensor:
-    """The mean KL divergence at the places. Answers count apart, since only they show what recall needs."""
-    scored = [*places, *answering]
-    usual, answers = decoder.divergence(hidden[scored], decoder.prediction(taught[scored])).tensor_split([len(places)])
-    return usual.mean() + _ANSWERS * answers.sum() / max(len(answering), 1)
+        divergences.append(decoder.divergence(hidden, decoder.prediction(taught)).mean())
+        if row.answering:
+            true = torch.tensor([row.ids[place + 1] for place in row.answering], device=hidden.device)
+            answers.append(-decoder.logprobs(hidden[row.answering], true).mean())
+    divergence = torch.stack(divergences).mean()
+    return {"loss": divergence + _ANSWERS * sum(answers) / len(rows), "divergence": divergence}

@@ -8,12 +8,12 @@ from transformers import PreTrainedModel
 
 from hf_longctx.messages import progress
 from hf_longctx.models.decoder import Decoder, evaluating
-from hf_longctx.training.hybrid.losses import divergence
 from hf_longctx.training.hybrid.rows import embed
 from hf_longctx.training.hybrid.students import Students
 from hf_longctx.training.recall.practice import Row
 
 _SCORED_EVERY = 2  # of a row's held places
+_ANSWERS = 0.25  # the weight of the answers' divergence, beside that of those places
 
 
 def cheapest_layers(model: PreTrainedModel, edit: Students, rows: Sequence[Row], count: int) -> list[int]:
@@ -52,5 +52,13 @@ def _by_cost(
         for index in candidates:
             with edit.only([*replaced, index]):  # the earlier layers give what they gave before
                 hidden = backbone.run_layers(inputs[index], context, first=index)[0][0]
-            costs[index] += divergence(decoder, hidden, taught, row.held[::_SCORED_EVERY], row.answering).item()
+            costs[index] += _divergence(decoder, hidden, taught, row)
     return sorted(candidates, key=costs.__getitem__)
+
+
+def _divergence(decoder: Decoder, hidden: Tensor, taught: Tensor, row: Row) -> float:
+    """The mean KL divergence on a row. Answers count apart, since only they show what recall needs."""
+    places = row.held[::_SCORED_EVERY]
+    scored = [*places, *row.answering]
+    usual, answers = decoder.divergence(hidden[scored], decoder.prediction(taught[scored])).tensor_split([len(places)])
+    return float(usual.mean() + _ANSWERS * answers.sum() / max(len(row.answering), 1))
