@@ -75,6 +75,7 @@ def test_the_planner_s_configs(example, cli):
         ("fine_tune.yaml", "--model llama --data texts --row_length 32"),
         ("qwen3_8b.yaml", "--model llama --data texts --warmup_steps 0"),
         ("hybridize_quick.yaml", "--model llama --data texts"),
+        ("hybridize.yaml", "--model llama --data texts"),
         ("hybrid.yaml", "--tokenizer llama --data texts"),
         ("plamo.yaml", "--model llama --row_length 48"),
     ],
