@@ -4,12 +4,11 @@ import torch
 from transformers import TrainingArguments
 
 from hf_longctx.models.config import BackboneConfig
-from hf_longctx.ops.internals import cpu_has_bfloat16
 from hf_longctx.planning.cost import Cost, Passes
 from hf_longctx.training.hybrid.budget import Budget, Start
 from hf_longctx.training.hybrid.design import Design
 from hf_longctx.training.hybrid.rows import ADDED_TOKENS, PLAIN_TOKENS
-from hf_longctx.training.recall.precision import is_made_for_bfloat16
+from hf_longctx.training.recall.precision import is_likely_to_round
 from hf_longctx.training.recall.text import own_size
 
 _USUAL_ROW, _LONGEST_ROW = 770, 1100  # tokens
@@ -39,7 +38,7 @@ def hybrid_cost(decoder: BackboneConfig, design: Design, args: TrainingArguments
     assert mixer is not None
     weights = sum(parameter.numel() for parameter in mixer.parameters())
     held = weights * max(_TRAINED_BYTES * len(replaced), 4 * layers) + 4 * decoder.hidden_size**2 * layers
-    rounds = args.device.type == "cpu" and cpu_has_bfloat16() and is_made_for_bfloat16(decoder)
+    rounds = is_likely_to_round(decoder, on_cpu=args.device.type == "cpu")
     return Cost(args.max_steps, [teaching, fitting, distilling, longest], besides, held, in_bfloat16=rounds)
 
 

@@ -81,7 +81,7 @@ def model_loss(edit: Students, model: PreTrainedModel, rows: Sequence[Row]) -> d
         hidden = decoder.backbone.run_layers(*inputs)[0][0]
         divergences.append(decoder.divergence(hidden, decoder.prediction(taught)).mean())
         if row.answering:
-            true = torch.tensor([row.ids[place + 1] for place in row.answering], device=hidden.device)
+            true = torch.tensor(row.answers, device=hidden.device)
             answers.append(-decoder.logprobs(hidden[row.answering], true).mean())
     divergence = torch.stack(divergences).mean()
     return {"loss": divergence + _ANSWERS * sum(answers) / len(rows), "divergence": divergence}

@@ -4,14 +4,13 @@ import math
 
 from hf_longctx.models.config import BackboneConfig
 from hf_longctx.models.extension import as_trained
-from hf_longctx.ops.internals import cpu_has_bfloat16
 from hf_longctx.ops.logprobs import CHUNK_BYTES, CPU_CHUNK_BYTES
 from hf_longctx.planning.cost import Cost, Passes
 from hf_longctx.planning.memory import cache_bytes
 from hf_longctx.training.recall import text
 from hf_longctx.training.recall.extension import practice_length
 from hf_longctx.training.recall.practice import MOST_HELD, QUIZ_TOKENS, ROW_KINDS, STORED_TOKENS, TEXT_TOKENS
-from hf_longctx.training.recall.precision import is_made_for_bfloat16
+from hf_longctx.training.recall.precision import is_likely_to_round
 from hf_longctx.training.recall.reading import SAMPLED_KEYS
 from hf_longctx.training.recall.start import TRIAL_ROWS, TRIAL_TEXTS
 from hf_longctx.training.recall.train import STORED_TEXTS
@@ -24,7 +23,7 @@ def recall_cost(
 ) -> Cost:
     """`config` is the model as it comes. `rows` are those of all steps on each device, in batches of `batch`."""
     longest = practice_length(as_trained(config))
-    rounds = on_cpu and cpu_has_bfloat16() and is_made_for_bfloat16(config)
+    rounds = is_likely_to_round(config, on_cpu)
     layer_heads = len(config.attention_layers) * config.num_attention_heads
     itemsize, all_rows = 4 if on_cpu and not rounds else 2, rows * devices  # every device prepares for all
     score_bytes = itemsize if on_cpu else 4 + itemsize  # a GPU keeps a softmax in float32, and its rounded copy

@@ -56,5 +56,5 @@ class RecallLoss:
             return {"short_text": divergence}
         if not row.answering:
             return {"far_text": divergence}
-        answers = torch.tensor([row.ids[place + 1] for place in row.answering], device=hidden.device)
+        answers = torch.tensor(row.answers, device=hidden.device)
         return {"far_text": divergence, "answers": -decoder.logprobs(hidden[row.answering], answers).mean()}

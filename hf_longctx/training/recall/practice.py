@@ -35,6 +35,11 @@ class Row:
     def has_gaps(self) -> bool:
         return self.positions[-1] >= len(self.ids)
 
+    @property
+    def answers(self) -> list[int]:
+        """The tokens that the `answering` places are to predict."""
+        return [self.ids[place + 1] for place in self.answering]
+
 
 @dataclass
 class Piece:

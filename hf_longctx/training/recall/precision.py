@@ -37,6 +37,11 @@ def is_made_for_bfloat16(config: BackboneConfig) -> bool:
     return str(config.dtype).endswith("bfloat16")
 
 
+def is_likely_to_round(config: BackboneConfig, on_cpu: bool) -> bool:
+    """Whether a forecast should count on products in bfloat16."""
+    return on_cpu and cpu_has_bfloat16() and is_made_for_bfloat16(config)
+
+
 def products(in_bfloat16: bool) -> contextlib.AbstractContextManager[object]:
     """A block in which a CPU multiplies in bfloat16, or else as the training arguments say."""
     return torch.autocast("cpu") if in_bfloat16 else contextlib.nullcontext()
